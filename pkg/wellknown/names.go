@@ -1,0 +1,56 @@
+package wellknown
+
+import (
+	"crypto/sha256"
+	"fmt"
+	"strings"
+
+	"k8s.io/apimachinery/pkg/util/validation"
+)
+
+// AttacherFinalizer is upstream's finalizer on a driver's VolumeAttachments and their PVs.
+func AttacherFinalizer(driver string) string {
+	return "external-attacher/" + sanitize(driver)
+}
+
+// LeaseName is the name of the Lease that elects one role of a driver. The
+// provisioner's and the attacher's are upstream's, so that the two exclude each other.
+func LeaseName(role, driver string) string {
+	name := driver
+	switch role {
+	case RoleProvisioner:
+	case RoleAttacher:
+		name = "external-attacher-leader-" + driver
+	default:
+		name = "outrigger-" + role + "-" + driver
+	}
+	return strings.ToLower(sanitize(name))
+}
+
+// JournalName is the name of a driver's journal ConfigMap. The node is empty
+// except under --node-deployment.
+func JournalName(driver, node string) string {
+	name := "outrigger-" + strings.ToLower(driver)
+	if node != "" {
+		name += "." + node
+	}
+	if len(validation.IsDNS1123Subdomain(name)) > 0 {
+		sum := sha256.Sum256([]byte(name))
+		return fmt.Sprintf("outrigger-%x", sum[:16])
+	}
+	return name
+}
+
+// sanitize follows upstream's rule for turning a driver's name into part of an object's.
+func sanitize(name string) string {
+	name = strings.Map(func(r rune) rune {
+		if r >= 'a' && r <= 'z' || r >= 'A' && r <= 'Z' || r >= '0' && r <= '9' {
+			return r
+		}
+		return '-'
+	}, name)
+	if strings.HasSuffix(name, "-") {
+		name += "X"
+	}
+	return name
+}

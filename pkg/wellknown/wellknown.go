@@ -1,0 +1,103 @@
+// Package wellknown holds every name that Outrigger shares with Kubernetes,
+// with upstream's sidecars or with users. Each one is a compatibility promise.
+package wellknown
+
+// Annotations that Kubernetes and upstream's sidecars define.
+const (
+	// AnnStorageProvisioner, on a claim, names who should provision it. Kubernetes writes it.
+	AnnStorageProvisioner = "volume.kubernetes.io/storage-provisioner"
+	// AnnBetaStorageProvisioner is the older spelling of AnnStorageProvisioner.
+	AnnBetaStorageProvisioner = "volume.beta.kubernetes.io/storage-provisioner"
+	// AnnBetaStorageClass, on a claim or a PV, beats spec.storageClassName.
+	AnnBetaStorageClass = "volume.beta.kubernetes.io/storage-class"
+	// AnnSelectedNode, on a claim, is the scheduler's choice under late binding.
+	AnnSelectedNode = "volume.kubernetes.io/selected-node"
+	// AnnAlphaSelectedNode is the older spelling of AnnSelectedNode.
+	AnnAlphaSelectedNode = "volume.alpha.kubernetes.io/selected-node"
+	// AnnProvisionedBy, on a PV, names who created it and so who deletes it.
+	AnnProvisionedBy = "pv.kubernetes.io/provisioned-by"
+	// AnnMigratedTo, on an in-tree claim or PV, names the CSI driver that serves it.
+	AnnMigratedTo = "pv.kubernetes.io/migrated-to"
+	// AnnDeletionSecretName and AnnDeletionSecretNamespace, on a PV, name the Secret for DeleteVolume.
+	AnnDeletionSecretName      = "volume.kubernetes.io/provisioner-deletion-secret-name"
+	AnnDeletionSecretNamespace = "volume.kubernetes.io/provisioner-deletion-secret-namespace"
+	// AnnModifySecretName and AnnModifySecretNamespace, on a PV, name the Secret for the resizer.
+	AnnModifySecretName      = "volume.kubernetes.io/controller-modify-secret-name"
+	AnnModifySecretNamespace = "volume.kubernetes.io/controller-modify-secret-namespace"
+	// AnnNodeID, on a VolumeAttachment, is the driver's ID of the node that it was published to.
+	AnnNodeID = "csi.alpha.kubernetes.io/node-id"
+	// AnnAllowVolumeModeChange, on a VolumeSnapshotContent, permits a restore in another volume mode.
+	AnnAllowVolumeModeChange = "snapshot.storage.kubernetes.io/allow-volume-mode-change"
+)
+
+// Upstream's finalizers. See also AttacherFinalizer.
+const (
+	// FinalizerProvisioner holds a PV until its volume is deleted.
+	FinalizerProvisioner = "external-provisioner.volume.kubernetes.io/finalizer"
+	// FinalizerCloneSource holds a claim while it is being cloned.
+	FinalizerCloneSource = "provisioner.storage.kubernetes.io/cloning-protection"
+	// FinalizerSnapshotSource holds a VolumeSnapshot while it is being restored.
+	FinalizerSnapshotSource = "provisioner.storage.kubernetes.io/volumesnapshot-as-source-protection"
+)
+
+// Prefix starts every key that Outrigger defines.
+const Prefix = "csi-outrigger.io/"
+
+// Keys of a StorageClass, read from its annotations or else its parameters.
+// None reaches the driver.
+const (
+	ClassZones         = Prefix + "zones"
+	ClassZoneKey       = Prefix + "zone-key"
+	ClassParamPrefix   = Prefix + "param."
+	ClassPVLabels      = Prefix + "pv-labels"
+	ClassPVAnnotations = Prefix + "pv-annotations"
+	ClassDeleteAfter   = Prefix + "delete-after"
+	ClassProvisioning  = Prefix + "provisioning"
+)
+
+// Annotations and labels that Outrigger writes.
+const (
+	// AnnDeleteAfter, on a PV, is how long its volume outlives its claim.
+	AnnDeleteAfter = ClassDeleteAfter
+	// AnnDeleteAt, on a released PV, is the RFC 3339 time at which that wait ends.
+	AnnDeleteAt = Prefix + "delete-at"
+	// AnnVolumeHandle, on a VolumeAttachment, is the volume that was published.
+	AnnVolumeHandle = Prefix + "volume-handle"
+	// AnnPublishSecret, on a VolumeAttachment, is the publish Secret as "namespace/name".
+	AnnPublishSecret = Prefix + "publish-secret"
+	// AnnTerm, on a Lease, describes the Outrigger that holds or last held it.
+	AnnTerm = Prefix + "term"
+	// LabelJournal marks a ConfigMap as a journal. Its value is "true".
+	LabelJournal = Prefix + "journal"
+	// AnnDriver and AnnNode, on a journal, say whose it is.
+	AnnDriver = Prefix + "driver"
+	AnnNode   = Prefix + "node"
+)
+
+// Roles, as --controllers names them.
+const (
+	RoleProvisioner = "provisioner"
+	RoleAttacher    = "attacher"
+	RoleRecycler    = "recycler"
+)
+
+// Reasons of events. The first five are upstream's.
+const (
+	ReasonProvisioning          = "Provisioning"
+	ReasonProvisioningSucceeded = "ProvisioningSucceeded"
+	ReasonProvisioningFailed    = "ProvisioningFailed"
+	ReasonVolumeDelete          = "VolumeDelete"
+	ReasonVolumeFailedDelete    = "VolumeFailedDelete"
+
+	ReasonVolumeDeleted   = "VolumeDeleted"
+	ReasonVolumeRecovered = "VolumeRecovered"
+	ReasonVolumeRetained  = "VolumeRetained"
+	ReasonVolumeGivenUp   = "VolumeGivenUp"
+	ReasonAttaching       = "Attaching"
+	ReasonAttachFailed    = "AttachFailed"
+	ReasonAttachSucceeded = "AttachSucceeded"
+	ReasonAttachmentLost  = "AttachmentLost"
+	ReasonDetaching       = "Detaching"
+	ReasonDetachFailed    = "DetachFailed"
+	ReasonDetachSucceeded = "DetachSucceeded"
+)

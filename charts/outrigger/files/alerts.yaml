@@ -1,0 +1,78 @@
+# templates/prometheusrule.yaml makes rules of these. SELECTOR becomes the release's
+# label matchers, and "needs" names an entry of the template "outrigger.features".
+- alert: OutriggerAbsent
+  expr: absent(outrigger_build_info{SELECTOR})
+  for: 10m
+  severity: critical
+  summary: No Outrigger of this driver is being scraped.
+  runbook: Check that the pods run and that Prometheus has them as targets. A pod that exits at start gives the reason in its last log line.
+
+- alert: OutriggerDriverDown
+  expr: outrigger_driver_up{SELECTOR} == 0
+  for: 5m
+  severity: warning
+  summary: The CSI driver in pod {{ $labels.pod }} does not answer.
+  runbook: Read the log of the driver's container in that pod, then the sidecar's, which says why the socket cannot be used.
+
+- alert: OutriggerNoLeader
+  needs: election
+  expr: max by (name) (leader_election_master_status{SELECTOR}) == 0
+  for: 5m
+  severity: critical
+  summary: No Outrigger holds the Lease {{ $labels.name }}.
+  runbook: Run "kubectl outrigger status". Either the driver is down in every pod, the API server is out of reach, or another sidecar holds the Lease.
+
+- alert: OutriggerWorkStuck
+  expr: max by (name) (outrigger_queue_oldest_age_seconds{SELECTOR}) > 900
+  for: 5m
+  severity: warning
+  summary: An object in the queue {{ $labels.name }} has been waiting or failing for {{ $value | humanizeDuration }}.
+  runbook: Run "kubectl outrigger status" to find the object, and "kubectl outrigger explain" on it for the cause and the fix.
+
+- alert: OutriggerDriverErrors
+  expr: >-
+    sum by (method_name) (rate(csi_sidecar_operations_seconds_count{SELECTOR, grpc_status_code!~"OK|Aborted"}[15m]))
+    / sum by (method_name) (rate(csi_sidecar_operations_seconds_count{SELECTOR}[15m])) > 0.5
+  for: 15m
+  severity: warning
+  summary: Most calls of {{ $labels.method_name }} fail.
+  runbook: Run "kubectl get events -A --field-selector type=Warning" for the driver's words, then check the backend, its quota and its credentials.
+
+- alert: OutriggerJournalOff
+  needs: journal
+  expr: outrigger_journal_enabled{SELECTOR} == 0
+  for: 15m
+  severity: warning
+  summary: Pod {{ $labels.pod }} provisions without the journal, so a crash can leak a volume.
+  runbook: Grant the rule that the sidecar's log prints at start, and restart the pod.
+
+- alert: OutriggerJournalUnusable
+  needs: journal
+  expr: outrigger_journal_usable{SELECTOR} == 0 and outrigger_journal_enabled{SELECTOR} == 1
+  for: 5m
+  severity: critical
+  summary: Pod {{ $labels.pod }} cannot read or write its journal, so no volume is created.
+  runbook: Read the sidecar's log for the cause, such as RBAC, a quota on ConfigMaps or a newer format. Do not delete the journal, as its records are the only trace of half-made volumes.
+
+- alert: OutriggerJournalFilling
+  needs: journal
+  expr: outrigger_journal_size_bytes{SELECTOR} > 0.8 * 900 * 1024
+  for: 15m
+  severity: warning
+  summary: The journal of pod {{ $labels.pod }} is over 80% full. New claims wait once it is full.
+  runbook: Run "kubectl outrigger status" for the open records, and fix the class or the backend that keeps them from settling.
+
+- alert: OutriggerVolumeUnsettled
+  needs: journal
+  expr: outrigger_journal_oldest_record_age_seconds{SELECTOR} > 1800
+  for: 5m
+  severity: warning
+  summary: A volume has been neither created nor ruled out for {{ $value | humanizeDuration }}.
+  runbook: Run "kubectl outrigger status" for the record and its claim. Get the driver to answer CreateVolume before the record is given up.
+
+- alert: OutriggerVolumeGivenUp
+  needs: journal
+  expr: increase(outrigger_volumes_given_up_total{SELECTOR}[1h]) > 0
+  severity: warning
+  summary: Outrigger gave up on a volume that may exist in the backend.
+  runbook: Take the volume's name from the VolumeGivenUp event or the sidecar's log, look for it in the backend, and delete it there.

@@ -1,0 +1,19 @@
+{{- if .Values.rbac.create }}
+{{- $global := include "outrigger.globalName" . }}
+{{- if not .Values.embedded }}
+{{- include "outrigger.role" (dict "root" . "name" $global "rules" (include "outrigger.clusterRules" .)) }}
+{{- with include "outrigger.namespaceRules" . }}
+{{- include "outrigger.role" (dict "root" $ "name" (include "outrigger.fullname" $) "namespace" $.Release.Namespace "rules" .) }}
+{{- end }}
+{{- end }}
+{{- /* A parent chart gets these too: they do not fit in its one Role and one ClusterRole. */}}
+{{- $elsewhere := append .Values.rbac.secrets.namespaces .Values.recycler.namespace | compact | uniq }}
+{{- range $namespace := without $elsewhere .Release.Namespace }}
+{{- with include "outrigger.rulesIn" (list $ $namespace) }}
+{{- if and $.Values.embedded (not $.Values.serviceAccount.name) }}
+{{- fail (printf "serviceAccount.name is empty, so the Role in namespace %q would be bound to nobody. Set it to the parent chart's ServiceAccount" $namespace) }}
+{{- end }}
+{{- include "outrigger.role" (dict "root" $ "name" $global "namespace" $namespace "rules" .) }}
+{{- end }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,72 @@
+package harness
+
+import (
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"sync"
+
+	"golang.org/x/sys/unix"
+)
+
+// Root returns the module's directory.
+func Root() (string, error) {
+	out, err := exec.Command("go", "list", "-m", "-f", "{{.Dir}}").Output()
+	if err != nil {
+		return "", fmt.Errorf("find the module's directory (run this inside the repository, with go on PATH): %w", err)
+	}
+	return strings.TrimSpace(string(out)), nil
+}
+
+// Build returns a static binary of a package such as "./cmd/outrigger", building it at most once.
+// OUTRIGGER_BIN names a sidecar to take instead.
+func (c *Cluster) Build(pkg string) (string, error) {
+	if path := os.Getenv("OUTRIGGER_BIN"); path != "" && pkg == sidecarPackage {
+		return filepath.Abs(path)
+	}
+	once, _ := c.builds.LoadOrStore(pkg, sync.OnceValues(func() (string, error) { return build(pkg) }))
+	return once.(func() (string, error))()
+}
+
+// build writes to a lasting directory, where the go command need not link an unchanged binary again.
+func build(pkg string) (string, error) {
+	root, err := Root()
+	if err != nil {
+		return "", err
+	}
+	dir := filepath.Join(root, "bin", "test")
+	if err := os.MkdirAll(dir, 0o755); err != nil {
+		return "", err
+	}
+	lock, err := os.Open(dir)
+	if err != nil {
+		return "", err
+	}
+	defer lock.Close()
+	// Test packages run side by side.
+	if err := unix.Flock(int(lock.Fd()), unix.LOCK_EX); err != nil {
+		return "", fmt.Errorf("lock %s: %w", dir, err)
+	}
+	path := filepath.Join(dir, filepath.Base(pkg))
+	cmd := exec.Command("go", "build", "-buildvcs=false", "-o", path, pkg)
+	cmd.Dir, cmd.Env = root, append(os.Environ(), "CGO_ENABLED=0")
+	if out, err := cmd.CombinedOutput(); err != nil {
+		return "", fmt.Errorf("build %s: %w\n%s", pkg, err, out)
+	}
+	return path, nil
+}
+
+// Peer returns the path of one of upstream's binaries, such as "csi-provisioner", in PEER_BIN.
+func Peer(name string) (string, error) {
+	dir := os.Getenv("PEER_BIN")
+	if dir == "" {
+		return "", fmt.Errorf("set PEER_BIN to a folder that holds upstream's %s", name)
+	}
+	path, err := exec.LookPath(filepath.Join(dir, name))
+	if err != nil {
+		return "", fmt.Errorf("PEER_BIN lacks %s: %w", name, err)
+	}
+	return filepath.Abs(path)
+}

@@ -1,0 +1,200 @@
+package testdriver
+
+import (
+	"cmp"
+	"context"
+	"maps"
+	"os"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/container-storage-interface/spec/lib/go/csi"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/types/known/timestamppb"
+)
+
+// maxName is the spec's limit for a string.
+const maxName = 128
+
+func (c controller) CreateVolume(_ context.Context, r *csi.CreateVolumeRequest) (*csi.CreateVolumeResponse, error) {
+	want, err := c.volumeFor(r)
+	if err != nil {
+		return nil, err
+	}
+	reply := &csi.CreateVolumeResponse{}
+	return reply, c.d.transact(func(s *state) error {
+		// Many real drivers look at the source first, so a replay fails once the source is gone.
+		if err := s.checkSource(want); err != nil {
+			return err
+		}
+		if have := s.Volumes[s.IDByName[r.Name]]; have != nil {
+			if what := have.conflict(want, r); what != "" {
+				return status.Errorf(codes.AlreadyExists, "volume %s exists with other %s", r.Name, what)
+			}
+			reply.Volume = have.message()
+			return nil
+		}
+		want.ID = s.newID("vol")
+		if err := c.d.makeData(want.ID, want.SourceVolume+want.SourceSnapshot); err != nil {
+			return status.Errorf(codes.Internal, "create the volume's directory: %v", err)
+		}
+		s.add(want)
+		reply.Volume = want.message()
+		return nil
+	})
+}
+
+// volumeFor checks a request and returns the volume that it asks for.
+func (c controller) volumeFor(r *csi.CreateVolumeRequest) (*Volume, error) {
+	if c.d.has(CapNoCreate) {
+		return nil, status.Error(codes.Unimplemented, "the driver does not create volumes")
+	}
+	capabilities, err := c.d.describe(r.VolumeCapabilities...)
+	if err != nil {
+		return nil, err
+	}
+	required, limit := r.CapacityRange.GetRequiredBytes(), r.CapacityRange.GetLimitBytes()
+	v := &Volume{
+		Name: r.Name, Bytes: cmp.Or(required, limit, 1<<30), Capabilities: capabilities,
+		Parameters: r.Parameters, MutableParameters: r.MutableParameters,
+		SourceVolume:   r.VolumeContentSource.GetVolume().GetVolumeId(),
+		SourceSnapshot: r.VolumeContentSource.GetSnapshot().GetSnapshotId(),
+	}
+	requisite, preferred := r.AccessibilityRequirements.GetRequisite(), r.AccessibilityRequirements.GetPreferred()
+	for problem, found := range map[string]bool{
+		"name must have 1 to 128 bytes":         r.Name == "" || len(r.Name) > maxName,
+		"capacity_range is impossible":          required < 0 || limit < 0 || limit > 0 && limit < required,
+		"the driver does not clone":             v.SourceVolume != "" && !c.d.has(CapClone),
+		"the driver has no snapshots":           v.SourceSnapshot != "" && !c.d.has(CapSnapshot),
+		"the driver has no mutable parameters":  len(r.MutableParameters) > 0 && !c.d.has(CapModify),
+		"the driver has no topology":            r.AccessibilityRequirements != nil && !c.d.has(CapTopology),
+		"a preferred topology is not requisite": slices.ContainsFunc(preferred, func(t *csi.Topology) bool { return !allows(requisite, t.Segments) }),
+		"a parameter is reserved for Outrigger": slices.ContainsFunc(slices.Collect(maps.Keys(r.Parameters)), reserved),
+	} {
+		if found {
+			return nil, status.Error(codes.InvalidArgument, problem)
+		}
+	}
+	if choices := slices.Concat(preferred, requisite); len(choices) > 0 {
+		v.Topology = choices[0].Segments
+	} else if c.d.has(CapTopology) {
+		v.Topology = c.home
+	}
+	return v, nil
+}
+
+func reserved(key string) bool { return strings.HasPrefix(key, "csi-outrigger.io/") }
+
+func allows(requisite []*csi.Topology, segments map[string]string) bool {
+	return len(requisite) == 0 || slices.ContainsFunc(requisite, func(t *csi.Topology) bool { return maps.Equal(t.Segments, segments) })
+}
+
+func (s *state) checkSource(v *Volume) error {
+	var size int64
+	if source := s.Volumes[v.SourceVolume]; source != nil {
+		size = source.Bytes
+	} else if snapshot, ok := s.Snapshots[v.SourceSnapshot]; ok {
+		size = snapshot.Bytes
+	} else if id := v.SourceVolume + v.SourceSnapshot; id != "" {
+		return status.Errorf(codes.NotFound, "source %s does not exist", id)
+	}
+	if size > v.Bytes {
+		return status.Errorf(codes.OutOfRange, "the source has %d bytes, more than the %d requested", size, v.Bytes)
+	}
+	return nil
+}
+
+// conflict names what keeps an existing volume from answering a request, if anything does.
+func (v *Volume) conflict(want *Volume, r *csi.CreateVolumeRequest) string {
+	limit := r.CapacityRange.GetLimitBytes()
+	switch {
+	case v.Bytes < r.CapacityRange.GetRequiredBytes() || limit > 0 && v.Bytes > limit:
+		return "capacity"
+	case !maps.Equal(v.Parameters, want.Parameters) || !maps.Equal(v.MutableParameters, want.MutableParameters):
+		return "parameters"
+	case !slices.Equal(v.Capabilities, want.Capabilities):
+		return "capabilities"
+	case v.SourceVolume != want.SourceVolume || v.SourceSnapshot != want.SourceSnapshot:
+		return "content"
+	case !allows(r.AccessibilityRequirements.GetRequisite(), v.Topology):
+		return "topology"
+	}
+	return ""
+}
+
+func (v Volume) message() *csi.Volume {
+	m := &csi.Volume{VolumeId: v.ID, CapacityBytes: v.Bytes, VolumeContext: map[string]string{"backend": "test"}}
+	if len(v.Topology) > 0 {
+		m.AccessibleTopology = []*csi.Topology{{Segments: maps.Clone(v.Topology)}}
+	}
+	if v.SourceVolume != "" {
+		m.ContentSource = &csi.VolumeContentSource{Type: &csi.VolumeContentSource_Volume{
+			Volume: &csi.VolumeContentSource_VolumeSource{VolumeId: v.SourceVolume},
+		}}
+	}
+	if v.SourceSnapshot != "" {
+		m.ContentSource = &csi.VolumeContentSource{Type: &csi.VolumeContentSource_Snapshot{
+			Snapshot: &csi.VolumeContentSource_SnapshotSource{SnapshotId: v.SourceSnapshot},
+		}}
+	}
+	return m
+}
+
+func (c controller) DeleteVolume(_ context.Context, r *csi.DeleteVolumeRequest) (*csi.DeleteVolumeResponse, error) {
+	if err := c.d.admit(0, field{"volume_id", r.VolumeId != ""}); err != nil {
+		return nil, err
+	}
+	return &csi.DeleteVolumeResponse{}, c.d.transact(func(s *state) error {
+		v := s.Volumes[r.VolumeId]
+		if v == nil {
+			return nil
+		}
+		if len(v.Published) > 0 {
+			return c.d.violation("volume %s cannot be deleted: it is published to %s", v.ID, strings.Join(v.Nodes(), ", "))
+		}
+		s.remove(v.ID)
+		return os.RemoveAll(c.d.Path(v.ID))
+	})
+}
+
+func (c controller) CreateSnapshot(_ context.Context, r *csi.CreateSnapshotRequest) (*csi.CreateSnapshotResponse, error) {
+	if err := c.d.admit(CapSnapshot, field{"name", r.Name != ""}, field{"source_volume_id", r.SourceVolumeId != ""}); err != nil {
+		return nil, err
+	}
+	var snapshot Snapshot
+	err := c.d.transact(func(s *state) error {
+		for _, snapshot = range s.Snapshots {
+			if snapshot.Name == r.Name && snapshot.SourceVolume != r.SourceVolumeId {
+				return status.Errorf(codes.AlreadyExists, "snapshot %s exists with another source", r.Name)
+			} else if snapshot.Name == r.Name {
+				return nil
+			}
+		}
+		source := s.Volumes[r.SourceVolumeId]
+		if source == nil {
+			return status.Errorf(codes.NotFound, "volume %s does not exist", r.SourceVolumeId)
+		}
+		snapshot = Snapshot{ID: s.newID("snap"), Name: r.Name, SourceVolume: source.ID, Bytes: source.Bytes, CreatedUnix: time.Now().Unix()}
+		s.Snapshots[snapshot.ID] = snapshot
+		return c.d.makeData(snapshot.ID, source.ID)
+	})
+	return &csi.CreateSnapshotResponse{Snapshot: &csi.Snapshot{
+		SnapshotId: snapshot.ID, SourceVolumeId: snapshot.SourceVolume, SizeBytes: snapshot.Bytes,
+		CreationTime: &timestamppb.Timestamp{Seconds: snapshot.CreatedUnix}, ReadyToUse: true,
+	}}, err
+}
+
+func (c controller) DeleteSnapshot(_ context.Context, r *csi.DeleteSnapshotRequest) (*csi.DeleteSnapshotResponse, error) {
+	if err := c.d.admit(CapSnapshot, field{"snapshot_id", r.SnapshotId != ""}); err != nil {
+		return nil, err
+	}
+	return &csi.DeleteSnapshotResponse{}, c.d.transact(func(s *state) error {
+		if _, ok := s.Snapshots[r.SnapshotId]; !ok {
+			return nil
+		}
+		delete(s.Snapshots, r.SnapshotId)
+		return os.RemoveAll(c.d.Path(r.SnapshotId))
+	})
+}

@@ -1,0 +1,180 @@
+package manifest
+
+import (
+	"bytes"
+	"encoding/json"
+	"fmt"
+	"slices"
+	"strings"
+
+	"go.yaml.in/yaml/v3"
+)
+
+// Replace puts value in place of the first of some items of a list, and removes the others.
+// The items must be in the list's order.
+func (f *File) Replace(list *yaml.Node, items []*yaml.Node, value *yaml.Node) error {
+	if err := f.checkAnchors(items); err != nil {
+		return err
+	}
+	var old strings.Builder
+	for _, item := range items {
+		old.WriteString(f.text[f.starts[item]:f.itemEnd(list, item)])
+	}
+	// The parser also hands a node the comments around it. Those stay in the text.
+	Walk(value, func(n *yaml.Node) {
+		for _, comment := range []*string{&n.HeadComment, &n.LineComment, &n.FootComment} {
+			if first, _, _ := strings.Cut(*comment, "\n"); !strings.Contains(old.String(), first) {
+				*comment = ""
+			}
+		}
+	})
+	text, err := f.render(value, list, items[0])
+	if err != nil {
+		return err
+	}
+	f.edits = append(f.edits, edit{f.starts[items[0]], f.itemEnd(list, items[0]), text})
+	for _, item := range items[1:] {
+		f.edits = append(f.edits, f.removal(list, item))
+	}
+	list.Content[slices.Index(list.Content, items[0])] = value
+	list.Content = slices.DeleteFunc(list.Content, func(n *yaml.Node) bool { return slices.Contains(items, n) })
+	return nil
+}
+
+// checkAnchors refuses to remove an anchor that the rest of the file uses.
+func (f *File) checkAnchors(items []*yaml.Node) (err error) {
+	inside := map[*yaml.Node]bool{}
+	for _, item := range items {
+		Walk(item, func(n *yaml.Node) { inside[n] = true })
+	}
+	for _, doc := range f.Docs {
+		Walk(doc, func(n *yaml.Node) {
+			if inside[n.Alias] && !inside[n] {
+				err = fmt.Errorf("it defines the anchor &%s, which line %d uses; move the anchor out of it, or expand the aliases first (`kubectl kustomize` does)", n.Value, f.Line(n))
+			}
+		})
+	}
+	return err
+}
+
+// itemEnd includes the comment on a block item's last line.
+func (f *File) itemEnd(list, item *yaml.Node) int {
+	if isFlow(list) {
+		return f.end(item)
+	}
+	return f.lineEnd(f.end(item))
+}
+
+// removal takes out an item that is not the list's first, with the separator before it.
+func (f *File) removal(list, item *yaml.Node) edit {
+	if isFlow(list) {
+		before := strings.TrimRight(f.text[:f.starts[item]], blanks)
+		if line := before[f.lineStart(len(before)):]; strings.HasSuffix(line, ",") && !strings.HasPrefix(strings.TrimSpace(line), "#") {
+			return edit{from: len(before) - 1, to: f.end(item)}
+		}
+		// A comment lies between the item and its comma: take the comma after it instead.
+		end := f.end(item)
+		if next := f.skip(end, blanks); f.has(next, ",") {
+			end = next + 1
+		}
+		return edit{from: f.starts[item], to: end}
+	}
+	before := strings.TrimSuffix(strings.TrimSuffix(f.text[:f.lineStart(f.dash(item))], "\n"), "\r")
+	return edit{from: len(before), to: f.itemEnd(list, item)}
+}
+
+// AppendItems adds values to a list whose last item is one of the file's own nodes.
+func (f *File) AppendItems(list *yaml.Node, values []*yaml.Node) error {
+	last := list.Content[len(list.Content)-1]
+	start := f.starts[last]
+	separator := "," + lf(f.text[len(strings.TrimRight(f.text[:start], blanks)):start])
+	if !isFlow(list) {
+		dash := f.indent(f.dash(last)) + "-"
+		separator = "\n" + dash + strings.Repeat(" ", max(1, f.column(last)-len(dash)))
+	}
+	end := f.itemEnd(list, last)
+	for _, value := range values {
+		text, err := f.render(value, list, last)
+		if err != nil {
+			return err
+		}
+		f.edits = append(f.edits, edit{end, end, separator + text})
+	}
+	list.Content = append(list.Content, values...)
+	return nil
+}
+
+// AppendDocs adds documents at the end of the file.
+func (f *File) AppendDocs(values []*yaml.Node) error {
+	var out strings.Builder
+	if len(values) > 0 && f.lineStart(len(f.text)) != len(f.text) {
+		out.WriteString("\n")
+	}
+	for _, value := range values {
+		var text string
+		var err error
+		if f.isJSON {
+			text, err = f.renderJSON(value, f.Docs[0])
+		} else {
+			text, err = renderYAML(value, "", false)
+			text = "---\n" + text
+		}
+		if err != nil {
+			return err
+		}
+		out.WriteString(text + "\n")
+	}
+	f.edits = append(f.edits, edit{len(f.text), len(f.text), out.String()})
+	f.Docs = append(f.Docs, values...)
+	return nil
+}
+
+// render prints a value in the layout of an item of a list.
+func (f *File) render(value, list, like *yaml.Node) (string, error) {
+	if isFlow(list) {
+		return f.renderJSON(value, like)
+	}
+	// The parser places a block sequence at its first dash.
+	compact := false
+	for kv := range slices.Chunk(like.Content, 2) {
+		if len(kv) == 2 && kv[1].Kind == yaml.SequenceNode && !isFlow(kv[1]) {
+			compact = f.column(kv[1]) == f.column(kv[0])
+			break
+		}
+	}
+	return renderYAML(value, strings.Repeat(" ", f.column(like)), compact)
+}
+
+func renderYAML(value *yaml.Node, prefix string, compact bool) (string, error) {
+	var out bytes.Buffer
+	enc := yaml.NewEncoder(&out)
+	enc.SetIndent(2)
+	if compact {
+		enc.CompactSeqIndent()
+	}
+	if err := enc.Encode(value); err != nil {
+		return "", fmt.Errorf("printing YAML: %w", err)
+	}
+	lines := strings.Split(strings.TrimRight(out.String(), "\n"), "\n")
+	for i := 1; i < len(lines); i++ {
+		if lines[i] != "" {
+			lines[i] = prefix + lines[i]
+		}
+	}
+	return strings.Join(lines, "\n"), nil
+}
+
+func (f *File) renderJSON(value, like *yaml.Node) (string, error) {
+	text := toJSON(value)
+	if len(like.Content) == 0 || f.lineStart(f.starts[like]) == f.lineStart(f.starts[like.Content[0]]) {
+		return text, nil
+	}
+	prefix := f.indent(f.starts[like])
+	var out bytes.Buffer
+	if err := json.Indent(&out, []byte(text), prefix, strings.TrimPrefix(f.indent(f.starts[like.Content[0]]), prefix)); err != nil {
+		return "", fmt.Errorf("printing JSON: %w", err)
+	}
+	return out.String(), nil
+}
+
+func lf(text string) string { return strings.NewReplacer("\r\n", "\n", "\r", "\n").Replace(text) }

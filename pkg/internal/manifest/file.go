@@ -1,0 +1,170 @@
+// Package manifest reads YAML and JSON manifests and edits them in place. An
+// edit splices text at the positions of nodes, so every other byte survives.
+package manifest
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"io"
+	"slices"
+	"strings"
+	"unicode/utf8"
+
+	"go.yaml.in/yaml/v3"
+)
+
+// MaxSize is the largest file that Parse accepts, in bytes.
+const MaxSize = 32 << 20
+
+// File is a parsed manifest with its pending edits.
+type File struct {
+	// Docs holds the root of each document that is not empty.
+	Docs []*yaml.Node
+
+	text     string
+	encoding encoding
+	newline  string
+	isJSON   bool
+	starts   map[*yaml.Node]int
+	edits    []edit
+}
+
+type edit struct {
+	from, to int
+	text     string
+}
+
+// Parse reads a stream of YAML documents or of JSON values, in UTF-8 or UTF-16.
+func Parse(data []byte) (*File, error) {
+	if len(data) > MaxSize {
+		return nil, fmt.Errorf("the input is larger than %d MiB; split it", MaxSize>>20)
+	}
+	text, enc, err := decode(data)
+	if err != nil {
+		return nil, err
+	}
+	f := &File{text: text, encoding: enc, newline: "\n", starts: map[*yaml.Node]int{}}
+	if i := strings.IndexAny(text, "\r\n"); i >= 0 && text[i] == '\r' {
+		f.newline = "\r"
+		if strings.HasPrefix(text[i:], "\r\n") {
+			f.newline = "\r\n"
+		}
+	}
+	if f.isJSON = isJSONStream(text); f.isJSON {
+		err = f.parseJSON()
+	} else {
+		err = f.parseYAML()
+	}
+	if err != nil {
+		return nil, err
+	}
+	for _, doc := range f.Docs {
+		budget := 1000 + 10*len(text)
+		if !finite(doc, &budget, 0) {
+			return nil, fmt.Errorf("line %d: the document's aliases are circular or expand too far", f.Line(doc))
+		}
+	}
+	return f, nil
+}
+
+func (f *File) parseYAML() error {
+	// Lines and columns are the same in this copy. The parser misplaces comments
+	// in CRLF text, and kubectl too ends the last line.
+	plain := lf(f.text)
+	if !strings.HasSuffix(plain, "\n") {
+		plain += "\n"
+	}
+	at := newCursor(f.text)
+	for dec := yaml.NewDecoder(strings.NewReader(plain)); ; {
+		var doc yaml.Node
+		if err := dec.Decode(&doc); errors.Is(err, io.EOF) {
+			return nil
+		} else if err != nil {
+			return fmt.Errorf("the input is neither YAML nor JSON: %w%s", err, likelyCause(plain))
+		}
+		if root := doc.Content[0]; root.Tag != "!!null" {
+			Walk(root, func(n *yaml.Node) { f.starts[n] = at.seek(n.Line, n.Column) })
+			f.Docs = append(f.Docs, root)
+		}
+	}
+}
+
+// likelyCause names a common slip, since the parser's errors seldom do.
+func likelyCause(text string) string {
+	for i, line := range strings.Split(text, "\n") {
+		switch content := strings.TrimLeft(line, " "); {
+		case strings.HasPrefix(line, "```"):
+			return fmt.Sprintf("; line %d is a Markdown fence: remove it", i+1)
+		case strings.HasPrefix(content, "{{"), strings.Contains(line, ": {{"):
+			return fmt.Sprintf("; line %d looks like a Helm template: pipe `helm template` into this command", i+1)
+		case strings.HasPrefix(content, "\t"):
+			return fmt.Sprintf("; line %d is indented with a tab: use spaces", i+1)
+		case strings.HasPrefix(content, "\u00a0"), strings.Contains(line, ":\u00a0"):
+			return fmt.Sprintf("; line %d has a no-break space: use a plain one", i+1)
+		}
+	}
+	return ""
+}
+
+// finite reports whether a node stays within a budget of nodes once its aliases are followed.
+func finite(n *yaml.Node, budget *int, depth int) bool {
+	if *budget--; *budget < 0 || depth > maxDepth {
+		return false
+	}
+	if n.Alias != nil {
+		return finite(n.Alias, budget, depth+1)
+	}
+	return !slices.ContainsFunc(n.Content, func(c *yaml.Node) bool { return !finite(c, budget, depth+1) })
+}
+
+const maxDepth = 1000
+
+// cursor turns the parser's lines and columns into offsets. Nodes come in the
+// order of the text, so even a file on one line is read once.
+type cursor struct {
+	text                 string
+	line, column, offset int
+}
+
+func newCursor(text string) *cursor { return &cursor{text: text, line: 1, column: 1} }
+
+func (c *cursor) seek(line, column int) int {
+	for c.offset < len(c.text) && (c.line < line || c.line == line && c.column < column) {
+		r, size := utf8.DecodeRuneInString(c.text[c.offset:])
+		if strings.HasPrefix(c.text[c.offset:], "\r\n") {
+			size = 2
+		}
+		c.offset += size
+		c.column++
+		if strings.ContainsRune("\r\n\u0085\u2028\u2029", r) {
+			c.line, c.column = c.line+1, 1
+		}
+	}
+	return c.offset
+}
+
+// Line is the line on which one of the file's nodes starts.
+func (f *File) Line(n *yaml.Node) int {
+	return 1 + strings.Count(f.text[:f.starts[n]], f.newline[len(f.newline)-1:])
+}
+
+// Bytes returns the file with its edits, in its own encoding. It reads the
+// result back, and fails rather than return text that means something else.
+func (f *File) Bytes() ([]byte, error) {
+	slices.SortStableFunc(f.edits, func(a, b edit) int { return a.from - b.from })
+	var out bytes.Buffer
+	done := 0
+	for _, e := range f.edits {
+		// Removals of neighbours may both claim the separator between them.
+		out.WriteString(f.text[done:max(done, e.from)])
+		out.WriteString(strings.ReplaceAll(e.text, "\n", f.newline))
+		done = max(done, e.to)
+	}
+	out.WriteString(f.text[done:])
+	data := f.encoding.encode(out.String())
+	if again, err := Parse(data); err != nil || !slices.EqualFunc(f.Docs, again.Docs, Equal) {
+		return nil, errors.New("the file's layout cannot be edited safely; reformat it first, for example with `kubectl kustomize`")
+	}
+	return data, nil
+}

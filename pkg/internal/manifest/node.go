@@ -1,0 +1,157 @@
+package manifest
+
+import (
+	"slices"
+
+	"go.yaml.in/yaml/v3"
+)
+
+// Walk visits a node and all below it, in the order of the text, without following aliases.
+func Walk(n *yaml.Node, visit func(*yaml.Node)) {
+	visit(n)
+	for _, child := range n.Content {
+		Walk(child, visit)
+	}
+}
+
+func resolve(n *yaml.Node) *yaml.Node {
+	if n != nil && n.Alias != nil {
+		return n.Alias
+	}
+	return n
+}
+
+// pairs returns a mapping's keys and values, with merge keys expanded and each key once.
+func pairs(n *yaml.Node) []*yaml.Node {
+	if n = resolve(n); n == nil || n.Kind != yaml.MappingNode {
+		return nil
+	}
+	var out []*yaml.Node
+	index := map[string]int{}
+	add := func(key, value *yaml.Node, override bool) {
+		if i, seen := index[key.Value]; !seen {
+			index[key.Value] = len(out) + 1
+			out = append(out, key, value)
+		} else if override {
+			out[i] = value
+		}
+	}
+	for i := 0; i < len(n.Content); i += 2 {
+		key, value := n.Content[i], n.Content[i+1]
+		if key.Tag != "!!merge" {
+			add(key, value, true)
+			continue
+		}
+		for _, source := range append(Items(value), value) {
+			for kv := range slices.Chunk(pairs(source), 2) {
+				add(kv[0], kv[1], false)
+			}
+		}
+	}
+	return out
+}
+
+// Keys lists a mapping's keys in order.
+func Keys(n *yaml.Node) []string {
+	var keys []string
+	for kv := range slices.Chunk(pairs(n), 2) {
+		keys = append(keys, kv[0].Value)
+	}
+	return keys
+}
+
+// Get follows a path of keys. It returns nil for what is missing or null.
+func Get(n *yaml.Node, path ...string) *yaml.Node {
+	for _, key := range path {
+		var next *yaml.Node
+		for kv := range slices.Chunk(pairs(n), 2) {
+			if kv[0].Value == key {
+				next = kv[1]
+			}
+		}
+		n = next
+	}
+	if n = resolve(n); n == nil || n.ShortTag() == "!!null" {
+		return nil
+	}
+	return n
+}
+
+// Text is the scalar at a path, or "".
+func Text(n *yaml.Node, path ...string) string {
+	if n = Get(n, path...); n == nil {
+		return ""
+	}
+	return n.Value
+}
+
+// Items is a copy of the list at a path, or nil.
+func Items(n *yaml.Node, path ...string) []*yaml.Node {
+	if n = Get(n, path...); n == nil || n.Kind != yaml.SequenceNode {
+		return nil
+	}
+	return slices.Clone(n.Content)
+}
+
+// Copy returns a deep copy with no anchors, aliases or merge keys.
+func Copy(n *yaml.Node) *yaml.Node {
+	out := *resolve(n)
+	children := out.Content
+	if out.Kind == yaml.MappingNode {
+		children = pairs(n)
+	}
+	out.Anchor, out.Content = "", nil
+	for _, child := range children {
+		out.Content = append(out.Content, Copy(child))
+	}
+	return &out
+}
+
+// Equal reports whether two nodes hold the same values, whatever their style and order of keys.
+func Equal(a, b *yaml.Node) bool {
+	if a, b = Get(a), Get(b); a == nil || b == nil {
+		return a == b
+	}
+	if a.Kind != yaml.MappingNode || b.Kind != yaml.MappingNode {
+		return a.Kind == b.Kind && a.Value == b.Value && slices.EqualFunc(a.Content, b.Content, Equal)
+	}
+	values := map[string]*yaml.Node{}
+	for kv := range slices.Chunk(pairs(a), 2) {
+		values[kv[0].Value] = kv[1]
+	}
+	for kv := range slices.Chunk(pairs(b), 2) {
+		if !Equal(values[kv[0].Value], kv[1]) {
+			return false
+		}
+	}
+	return len(values) == len(pairs(b))/2
+}
+
+// String makes a scalar.
+func String(value string) *yaml.Node {
+	n := &yaml.Node{}
+	// Encode quotes what kubectl's YAML 1.1 would take for a boolean; a string cannot fail.
+	_ = n.Encode(value)
+	return n
+}
+
+// List makes a sequence, or nil if it would be empty.
+func List(items ...*yaml.Node) *yaml.Node {
+	if len(items) == 0 {
+		return nil
+	}
+	return &yaml.Node{Kind: yaml.SequenceNode, Content: items}
+}
+
+// Set sets a key of a mapping made by Copy, keeping its place. A nil value removes the key.
+func Set(mapping *yaml.Node, key string, value *yaml.Node) {
+	i := 2 * slices.Index(Keys(mapping), key)
+	switch {
+	case i >= 0 && value == nil:
+		mapping.Content = slices.Delete(mapping.Content, i, i+2)
+	case i >= 0:
+		mapping.Content[i+1] = value
+	case value != nil:
+		mapping.Content = append(mapping.Content, String(key), value)
+	}
+}

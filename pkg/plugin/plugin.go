@@ -1,0 +1,60 @@
+// Package plugin is `kubectl outrigger`.
+package plugin
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"path/filepath"
+	"strings"
+
+	"github.com/spf13/cobra"
+	"k8s.io/cli-runtime/pkg/genericclioptions"
+)
+
+// Exit codes.
+const (
+	exitOK      = 0
+	exitFailed  = 1
+	exitStuck   = 2
+	exitWaiting = 3
+)
+
+// session is what the commands of one run share.
+type session struct {
+	version string
+	kube    *genericclioptions.ConfigFlags
+	// exit is the code of a command that did its job.
+	exit int
+}
+
+// Run runs the plugin with a command line, the program's name first, and returns its exit code.
+func Run(ctx context.Context, version string, args []string, stdin io.Reader, stdout, stderr io.Writer) int {
+	s := &session{version: version, kube: genericclioptions.NewConfigFlags(true), exit: exitOK}
+	root := &cobra.Command{
+		Use:           "kubectl-outrigger",
+		Short:         "Explain stuck volumes, restore deleted claims and move a CSI driver to Outrigger",
+		Annotations:   map[string]string{cobra.CommandDisplayNameAnnotation: "kubectl outrigger"},
+		Version:       version,
+		SilenceUsage:  true,
+		SilenceErrors: true,
+	}
+	s.kube.AddFlags(root.PersistentFlags())
+	root.AddCommand(s.migrateCommand())
+	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
+		return fmt.Errorf("%w; see `%s --help`", err, cmd.CommandPath())
+	})
+	// kubectl completes a plugin's arguments by running kubectl_complete-<plugin>.
+	if strings.HasPrefix(filepath.Base(args[0]), "kubectl_complete-") {
+		args = append([]string{args[0], cobra.ShellCompRequestCmd}, args[1:]...)
+	}
+	root.SetArgs(args[1:])
+	root.SetIn(stdin)
+	root.SetOut(stdout)
+	root.SetErr(stderr)
+	if err := root.ExecuteContext(ctx); err != nil {
+		fmt.Fprintln(stderr, "error:", err)
+		return exitFailed
+	}
+	return s.exit
+}

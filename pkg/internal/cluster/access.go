@@ -1,0 +1,95 @@
+package cluster
+
+import (
+	"context"
+	"fmt"
+	"strings"
+
+	"golang.org/x/sync/errgroup"
+	authorizationv1 "k8s.io/api/authorization/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/kubernetes"
+)
+
+// Rule is a permission, as in a Role if it has a namespace and else as in a ClusterRole.
+type Rule struct {
+	Group, Resource string
+	Verbs           []string
+	Namespace, Name string
+}
+
+// String is the rule as it would be written in a manifest, and where it belongs.
+func (r Rule) String() string {
+	names, role := "", "ClusterRole"
+	if r.Name != "" {
+		names = " resourceNames: [" + r.Name + "],"
+	}
+	if r.Namespace != "" {
+		role = "Role in namespace " + r.Namespace
+	}
+	return fmt.Sprintf("%s: {apiGroups: ['%s'], resources: [%s],%s verbs: [%s]}",
+		role, r.Group, r.Resource, names, strings.Join(r.Verbs, ", "))
+}
+
+// Access is the API server's answer on a set of rules.
+type Access struct {
+	denied map[authorizationv1.ResourceAttributes]bool
+}
+
+func (r Rule) attributes(verb string) authorizationv1.ResourceAttributes {
+	resource, subresource, _ := strings.Cut(r.Resource, "/")
+	return authorizationv1.ResourceAttributes{Verb: verb, Group: r.Group, Resource: resource, Subresource: subresource, Namespace: r.Namespace, Name: r.Name}
+}
+
+// Review asks the API server which of the rules this process has been granted.
+func Review(ctx context.Context, client kubernetes.Interface, rules []Rule) (Access, error) {
+	reviews := map[authorizationv1.ResourceAttributes]*bool{}
+	group, ctx := errgroup.WithContext(ctx)
+	group.SetLimit(8)
+	for _, rule := range rules {
+		for _, verb := range rule.Verbs {
+			attributes := rule.attributes(verb)
+			if reviews[attributes] != nil {
+				continue
+			}
+			allowed := new(bool)
+			reviews[attributes] = allowed
+			group.Go(func() error {
+				review, err := client.AuthorizationV1().SelfSubjectAccessReviews().Create(ctx, &authorizationv1.SelfSubjectAccessReview{
+					Spec: authorizationv1.SelfSubjectAccessReviewSpec{ResourceAttributes: &attributes},
+				}, metav1.CreateOptions{})
+				*allowed = err == nil && review.Status.Allowed
+				return err
+			})
+		}
+	}
+	if err := group.Wait(); err != nil {
+		return Access{}, err
+	}
+	access := Access{denied: map[authorizationv1.ResourceAttributes]bool{}}
+	for attributes, allowed := range reviews {
+		access.denied[attributes] = !*allowed
+	}
+	return access, nil
+}
+
+// Missing returns the parts of the reviewed rules that were not granted.
+func (a Access) Missing(rules ...Rule) []Rule {
+	var missing []Rule
+	for _, rule := range rules {
+		lacking := rule
+		lacking.Verbs = nil
+		for _, verb := range rule.Verbs {
+			if a.denied[rule.attributes(verb)] {
+				lacking.Verbs = append(lacking.Verbs, verb)
+			}
+		}
+		if len(lacking.Verbs) > 0 {
+			missing = append(missing, lacking)
+		}
+	}
+	return missing
+}
+
+// Has reports whether all of the reviewed rules were granted.
+func (a Access) Has(rules ...Rule) bool { return len(a.Missing(rules...)) == 0 }

@@ -1,0 +1,211 @@
+package cluster
+
+import (
+	"cmp"
+	"maps"
+	"slices"
+	"strings"
+
+	corev1 "k8s.io/api/core/v1"
+	storagev1 "k8s.io/api/storage/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	storagehelpers "k8s.io/component-helpers/storage/volume"
+
+	"github.com/csi-outrigger/outrigger/pkg/wellknown"
+)
+
+// Scope decides which objects concern this process, and how much of each.
+type Scope struct {
+	Driver string
+	// InTree is the in-tree plugin that the driver replaces, if any.
+	InTree string
+	// Handle returns the driver's ID of a PV's volume, or "" if the PV is not the driver's.
+	Handle func(pv *corev1.PersistentVolume) string
+	// Node and its Topology are set under --node-deployment.
+	Node     string
+	Topology map[string]string
+}
+
+// Names reports whether a provisioner's name means this driver.
+func (s Scope) Names(provisioner string) bool {
+	return provisioner == s.Driver || provisioner != "" && provisioner == s.InTree
+}
+
+// Requested reports whether Kubernetes marked a claim for this driver.
+func (s Scope) Requested(claim *corev1.PersistentVolumeClaim) bool {
+	name, found := claim.Annotations[wellknown.AnnStorageProvisioner]
+	if !found {
+		name = claim.Annotations[wellknown.AnnBetaStorageProvisioner]
+	}
+	return name == s.Driver || s.Names(name) && claim.Annotations[wellknown.AnnMigratedTo] == s.Driver
+}
+
+// Owns reports whether deleting a PV's volume is this driver's job.
+func (s Scope) Owns(pv *corev1.PersistentVolume) bool {
+	migrated := s.Names(pv.Annotations[wellknown.AnnMigratedTo])
+	if by, dynamic := pv.Annotations[wellknown.AnnProvisionedBy]; dynamic {
+		return s.Names(by) || migrated
+	}
+	if pv.Spec.CSI != nil {
+		return pv.Spec.CSI.Driver == s.Driver
+	}
+	return migrated
+}
+
+// SelectedNode is the node that the scheduler chose for a claim, if any.
+func SelectedNode(claim *corev1.PersistentVolumeClaim) string {
+	return cmp.Or(claim.Annotations[wellknown.AnnSelectedNode], claim.Annotations[wellknown.AnnAlphaSelectedNode])
+}
+
+// Terms for Cache.Find.
+
+// OfHandle finds the PVs and attachments of a volume.
+func OfHandle(handle string) string { return "h" + handle }
+
+// OfVolume finds the attachments of a PV.
+func OfVolume(name string) string { return "v" + name }
+
+// OfSource finds the unbound claims whose data source is the named object.
+func OfSource(kind, namespace, name string) string { return "s" + kind + "/" + Key(namespace, name) }
+
+func (s Scope) keepClaim(claim *corev1.PersistentVolumeClaim) bool {
+	claim.OwnerReferences = nil
+	return claim.Spec.VolumeName == "" && s.Requested(claim) || slices.Contains(claim.Finalizers, wellknown.FinalizerCloneSource)
+}
+
+func indexClaim(claim *corev1.PersistentVolumeClaim) []string {
+	source, ref := claim.Spec.DataSource, claim.Spec.DataSourceRef
+	switch {
+	case claim.Spec.VolumeName != "":
+	case source != nil:
+		return []string{OfSource(source.Kind, claim.Namespace, source.Name)}
+	case ref != nil && ref.Namespace != nil && *ref.Namespace != "":
+		return []string{OfSource(ref.Kind, *ref.Namespace, ref.Name)}
+	case ref != nil:
+		return []string{OfSource(ref.Kind, claim.Namespace, ref.Name)}
+	}
+	return nil
+}
+
+func (s Scope) keepVolume(pv *corev1.PersistentVolume) bool {
+	if s.Handle(pv) == "" && !s.Owns(pv) {
+		return false
+	}
+	if s.Node != "" && len(s.Topology) > 0 && storagehelpers.CheckNodeAffinity(pv, s.Topology) != nil {
+		return false
+	}
+	if pv.Spec.CSI != nil {
+		// Only the translation of in-tree PVs reads these.
+		pv.Labels, pv.Spec.NodeAffinity = nil, nil
+	}
+	pv.OwnerReferences = nil
+	delete(pv.Annotations, corev1.LastAppliedConfigAnnotation)
+	return true
+}
+
+func (s Scope) indexVolume(pv *corev1.PersistentVolume) []string {
+	if handle := s.Handle(pv); handle != "" {
+		return []string{OfHandle(handle)}
+	}
+	return nil
+}
+
+func (s Scope) keepAttachment(va *storagev1.VolumeAttachment) bool {
+	// Under --node-deployment another node's attachment is kept too: it must block deletion.
+	return va.Spec.Attacher == s.Driver
+}
+
+func indexAttachment(va *storagev1.VolumeAttachment) []string {
+	var terms []string
+	if name := va.Spec.Source.PersistentVolumeName; name != nil {
+		terms = append(terms, OfVolume(*name))
+	}
+	handle := va.Annotations[wellknown.AnnVolumeHandle]
+	if inline := va.Spec.Source.InlineVolumeSpec; handle == "" && inline != nil && inline.CSI != nil {
+		handle = inline.CSI.VolumeHandle
+	}
+	if handle != "" {
+		terms = append(terms, OfHandle(handle))
+	}
+	return terms
+}
+
+// AttachmentsOf returns the attachments of a volume: through any PV that names it, inline, or whose PV is gone.
+func (c *Cluster) AttachmentsOf(handle string) []*storagev1.VolumeAttachment {
+	found := c.Attachments.Find(OfHandle(handle))
+	for _, pv := range c.Volumes.Find(OfHandle(handle)) {
+		for _, va := range c.Attachments.Find(OfVolume(pv.Name)) {
+			if !slices.ContainsFunc(found, func(known *storagev1.VolumeAttachment) bool { return known.Name == va.Name }) {
+				found = append(found, va)
+			}
+		}
+	}
+	return found
+}
+
+// AttachmentHandle returns the volume that an attachment is about, or "" if that is unknown.
+func (c *Cluster) AttachmentHandle(va *storagev1.VolumeAttachment) string {
+	if handle := va.Annotations[wellknown.AnnVolumeHandle]; handle != "" {
+		return handle
+	}
+	if inline := va.Spec.Source.InlineVolumeSpec; inline != nil && inline.CSI != nil {
+		return inline.CSI.VolumeHandle
+	}
+	if name := va.Spec.Source.PersistentVolumeName; name != nil {
+		if pv := c.Volumes.Get(*name); pv != nil {
+			return c.Scope.Handle(pv)
+		}
+	}
+	return ""
+}
+
+func keepClass(class *storagev1.StorageClass) bool {
+	class.Labels, class.OwnerReferences = nil, nil
+	maps.DeleteFunc(class.Annotations, func(key, _ string) bool { return !strings.HasPrefix(key, wellknown.Prefix) })
+	return true
+}
+
+func (s Scope) nodeSelector() string {
+	if s.Node == "" {
+		return ""
+	}
+	return "metadata.name=" + s.Node
+}
+
+func (s Scope) keepNode(node *corev1.Node) bool {
+	mounted := s.Mounted(node)
+	*node = corev1.Node{ObjectMeta: metav1.ObjectMeta{Name: node.Name, UID: node.UID, ResourceVersion: node.ResourceVersion, Labels: node.Labels}}
+	for _, handle := range mounted {
+		node.Status.VolumesInUse = append(node.Status.VolumesInUse, corev1.UniqueVolumeName(handle))
+	}
+	return true
+}
+
+// Mounted returns the handles of the driver's volumes that a whole Node object
+// shows as mounted on a healthy node. A cached node has just these in VolumesInUse.
+//
+// The kubelet lists a volume as in use before it is attached, so that list alone
+// would hold a detach for ever; it must be listed as attached too.
+func (s Scope) Mounted(node *corev1.Node) []string {
+	ready := slices.ContainsFunc(node.Status.Conditions, func(c corev1.NodeCondition) bool {
+		return c.Type == corev1.NodeReady && c.Status == corev1.ConditionTrue
+	})
+	outOfService := slices.ContainsFunc(node.Spec.Taints, func(t corev1.Taint) bool { return t.Key == corev1.TaintNodeOutOfService })
+	if !ready || outOfService {
+		return nil
+	}
+	var handles []string
+	for _, attached := range node.Status.VolumesAttached {
+		handle, ours := strings.CutPrefix(string(attached.Name), "kubernetes.io/csi/"+s.Driver+"^")
+		if ours && slices.Contains(node.Status.VolumesInUse, attached.Name) {
+			handles = append(handles, handle)
+		}
+	}
+	return handles
+}
+
+func (s Scope) keepCSINode(node *storagev1.CSINode) bool {
+	node.Annotations, node.OwnerReferences = nil, nil
+	node.Spec.Drivers = slices.DeleteFunc(node.Spec.Drivers, func(d storagev1.CSINodeDriver) bool { return d.Name != s.Driver })
+	return len(node.Spec.Drivers) > 0
+}

@@ -1,0 +1,97 @@
+package cluster
+
+import (
+	"context"
+	"crypto/sha256"
+	"fmt"
+	"maps"
+	"sync"
+	"time"
+
+	"github.com/go-logr/logr"
+	"golang.org/x/sync/singleflight"
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	typedcorev1 "k8s.io/client-go/kubernetes/typed/core/v1"
+	"k8s.io/klog/v2"
+
+	"github.com/csi-outrigger/outrigger/pkg/internal/queue"
+)
+
+// Secrets reads Secrets by name and keeps each for a short time. It never lists or watches them.
+type Secrets struct {
+	client typedcorev1.SecretsGetter
+	ttl    time.Duration
+	reads  singleflight.Group
+
+	mu     sync.Mutex
+	values map[corev1.SecretReference]map[string]string
+}
+
+// NewSecrets returns an empty cache.
+func NewSecrets(client typedcorev1.SecretsGetter, ttl time.Duration) *Secrets {
+	return &Secrets{client: client, ttl: ttl, values: map[corev1.SecretReference]map[string]string{}}
+}
+
+// Get returns a Secret's data. A nil reference has none.
+func (s *Secrets) Get(ctx context.Context, ref *corev1.SecretReference) (map[string]string, error) {
+	if ref == nil {
+		return nil, nil
+	}
+	if data := s.cached(*ref); data != nil {
+		return data, nil
+	}
+	key := Key(ref.Namespace, ref.Name)
+	data, err, _ := s.reads.Do(key, func() (any, error) { return s.read(ctx, *ref) })
+	if err != nil {
+		return nil, fmt.Errorf("cannot read Secret %s: %w", key, err)
+	}
+	return maps.Clone(data.(map[string]string)), nil
+}
+
+// Changed returns the probe for a Secret appearing (if seen is nil) or getting other data.
+func (s *Secrets) Changed(ref *corev1.SecretReference, seen map[string]string) []queue.Probe {
+	if ref == nil {
+		return nil
+	}
+	digest := func(data map[string]string) string {
+		return fmt.Sprintf("%x", sha256.Sum256(fmt.Appendf(nil, "%t%q", data == nil, data)))
+	}
+	before := digest(seen)
+	return []queue.Probe{{
+		Topic: "secret/" + Key(ref.Namespace, ref.Name) + "/" + before,
+		Ready: func(ctx context.Context) bool {
+			data, err := s.Get(ctx, ref)
+			return err == nil && digest(data) != before
+		},
+	}}
+}
+
+func (s *Secrets) cached(ref corev1.SecretReference) map[string]string {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return maps.Clone(s.values[ref])
+}
+
+func (s *Secrets) read(ctx context.Context, ref corev1.SecretReference) (map[string]string, error) {
+	// From verbosity 8 client-go logs response bodies, to the context's logger.
+	secret, err := s.client.Secrets(ref.Namespace).Get(klog.NewContext(ctx, logr.Discard()), ref.Name, metav1.GetOptions{})
+	if err != nil {
+		return nil, err
+	}
+	data := make(map[string]string, len(secret.Data))
+	for key, value := range secret.Data {
+		data[key] = string(value)
+	}
+	if s.ttl > 0 {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		s.values[ref] = data
+		time.AfterFunc(s.ttl, func() {
+			s.mu.Lock()
+			defer s.mu.Unlock()
+			delete(s.values, ref)
+		})
+	}
+	return data, nil
+}

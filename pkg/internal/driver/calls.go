@@ -1,0 +1,114 @@
+package driver
+
+import (
+	"context"
+	"fmt"
+	"time"
+
+	"github.com/container-storage-interface/spec/lib/go/csi"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+)
+
+// Client makes one role's calls during one term. A call that was sent and failed
+// returns an *Error; any other error means that nothing was sent.
+type Client struct {
+	*Driver
+	// Timeout bounds each call.
+	Timeout time.Duration
+	// Fence, if set, is asked just before each call, and refuses it by returning an error.
+	Fence func() error
+}
+
+type method[Request, Reply any] func(context.Context, Request, ...grpc.CallOption) (Reply, error)
+
+func call[Request, Reply any](ctx context.Context, c Client, name string, m method[Request, Reply], request Request, secrets map[string]string, migrated bool) (Reply, error) {
+	var none Reply
+	if err := c.Ready(); err != nil {
+		return none, err
+	}
+	if err := ctx.Err(); err != nil {
+		return none, err
+	}
+	if c.Fence != nil {
+		if err := c.Fence(); err != nil {
+			return none, err
+		}
+	}
+	ctx, cancel := context.WithTimeout(ctx, c.Timeout)
+	defer cancel()
+	reply, err := m(ctx, request, callInfo{migrated: migrated, secrets: secrets})
+	if err != nil {
+		s := status.Convert(err)
+		return none, &Error{Call: name, Code: s.Code(), Message: redact(s.Message(), secrets), timeout: c.Timeout}
+	}
+	return reply, nil
+}
+
+func (c Client) controller() csi.ControllerClient { return csi.NewControllerClient(c.conn) }
+
+// CreateVolume returns the volume that the driver made or found. Migrated marks an in-tree volume in the metrics.
+func (c Client) CreateVolume(ctx context.Context, request *csi.CreateVolumeRequest, migrated bool) (*csi.Volume, error) {
+	reply, err := call(ctx, c, "CreateVolume", c.controller().CreateVolume, request, request.Secrets, migrated)
+	if err == nil && reply.GetVolume().GetVolumeId() == "" {
+		return nil, &Error{Call: "CreateVolume", Code: codes.Internal, Message: "the driver reported success without a volume ID"}
+	}
+	return reply.GetVolume(), err
+}
+
+// DeleteVolume deletes a volume.
+func (c Client) DeleteVolume(ctx context.Context, handle string, secrets map[string]string, migrated bool) error {
+	_, err := call(ctx, c, "DeleteVolume", c.controller().DeleteVolume, &csi.DeleteVolumeRequest{VolumeId: handle, Secrets: secrets}, secrets, migrated)
+	return err
+}
+
+// Publish attaches a volume and returns its publish context.
+func (c Client) Publish(ctx context.Context, request *csi.ControllerPublishVolumeRequest, migrated bool) (map[string]string, error) {
+	reply, err := call(ctx, c, "ControllerPublishVolume", c.controller().ControllerPublishVolume, request, request.Secrets, migrated)
+	return reply.GetPublishContext(), err
+}
+
+// Unpublish detaches a volume from one node.
+func (c Client) Unpublish(ctx context.Context, handle, nodeID string, secrets map[string]string, migrated bool) error {
+	if nodeID == "" {
+		return fmt.Errorf("refusing to unpublish %s without a node ID, which would mean every node", handle)
+	}
+	request := &csi.ControllerUnpublishVolumeRequest{VolumeId: handle, NodeId: nodeID, Secrets: secrets}
+	_, err := call(ctx, c, "ControllerUnpublishVolume", c.controller().ControllerUnpublishVolume, request, secrets, migrated)
+	return err
+}
+
+// Published returns the node IDs that each volume is published to. Each page has
+// its own timeout. If any fails there is no result: a part would look like lost attachments.
+func (c Client) Published(ctx context.Context, pageSize int32) (map[string][]string, error) {
+	published, tokens := map[string][]string{}, map[string]bool{}
+	for token := ""; ; {
+		page, err := call(ctx, c, "ListVolumes", c.controller().ListVolumes, &csi.ListVolumesRequest{MaxEntries: pageSize, StartingToken: token}, nil, false)
+		if err != nil {
+			return nil, err
+		}
+		for _, entry := range page.GetEntries() {
+			id := entry.GetVolume().GetVolumeId()
+			published[id] = append(published[id], entry.GetStatus().GetPublishedNodeIds()...)
+		}
+		if token = page.GetNextToken(); token == "" {
+			return published, nil
+		}
+		if tokens[token] {
+			return nil, &Error{Call: "ListVolumes", Code: codes.Internal, Message: "the driver returned the same page token twice"}
+		}
+		tokens[token] = true
+	}
+}
+
+// GetCapacity asks how much can still be created.
+func (c Client) GetCapacity(ctx context.Context, request *csi.GetCapacityRequest) (*csi.GetCapacityResponse, error) {
+	return call(ctx, c, "GetCapacity", c.controller().GetCapacity, request, nil, false)
+}
+
+// NodeTopology returns where the driver's own node is, under --node-deployment.
+func (c Client) NodeTopology(ctx context.Context) (map[string]string, error) {
+	reply, err := call(ctx, c, "NodeGetInfo", csi.NewNodeClient(c.conn).NodeGetInfo, &csi.NodeGetInfoRequest{}, nil, false)
+	return reply.GetAccessibleTopology().GetSegments(), err
+}

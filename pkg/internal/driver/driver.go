@@ -1,0 +1,264 @@
+// Package driver is the connection to a CSI driver: its identity and
+// capabilities, limits on calls, and what each kind of error means.
+package driver
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"net"
+	"os"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"syscall"
+	"time"
+
+	"github.com/container-storage-interface/spec/lib/go/csi"
+	"github.com/kubernetes-csi/csi-lib-utils/rpc"
+	"github.com/prometheus/client_golang/prometheus"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/backoff"
+	"google.golang.org/grpc/connectivity"
+	"google.golang.org/grpc/credentials/insecure"
+	"k8s.io/klog/v2"
+
+	"github.com/csi-outrigger/outrigger/pkg/internal/queue"
+)
+
+// maxReply bounds one reply. A driver that does not page ListVolumes needs more than gRPC's 4 MiB.
+const maxReply = 64 << 20
+
+// Config describes a connection.
+type Config struct {
+	// Socket is a path, as SocketPath returns it.
+	Socket string
+	// Timeout bounds each identity and capability call.
+	Timeout time.Duration
+	Limits  Limits
+	// MaxLogLength, if positive, cuts each logged request and reply.
+	MaxLogLength int
+	// Migratable reports whether a driver of that name replaces an in-tree plugin.
+	Migratable func(name string) bool
+	Registry   prometheus.Registerer
+}
+
+// Capabilities is what a driver can do.
+type Capabilities struct {
+	CreateDelete, Publish, PublishReadOnly, ListPublished bool
+	Topology, Capacity, Snapshot, Clone, Modify           bool
+	SingleNodeMultiWriter                                 bool
+}
+
+// Driver is a connection that survives the driver's restarts.
+type Driver struct {
+	Name         string
+	Capabilities Capabilities
+
+	cfg     Config
+	conn    *grpc.ClientConn
+	gates   map[Op]*gate
+	metrics *metrics
+	// dials counts connections; verified is the one whose driver has been identified.
+	dials, verified atomic.Int64
+
+	mu        sync.Mutex
+	downSince time.Time
+	downCause error
+	onUp      map[*func()]struct{}
+}
+
+// SocketPath returns the path in a --csi-address.
+func SocketPath(address string) (string, error) {
+	path, isURL := strings.CutPrefix(address, "unix://")
+	if !isURL {
+		path = strings.TrimPrefix(address, "unix:")
+	}
+	if path == "" || strings.Contains(path, "://") {
+		return "", errors.New("want the path of a Unix socket, or a unix:// URL")
+	}
+	if strings.Contains(path, "$(") {
+		return "", errors.New("it holds a variable that was not expanded; define that variable in the container's env")
+	}
+	return path, nil
+}
+
+// New returns a Driver that is down until Connect.
+func New(cfg Config) (*Driver, error) {
+	d := &Driver{cfg: cfg, gates: cfg.Limits.gates(), onUp: map[*func()]struct{}{}, downSince: time.Now(), downCause: errors.New("it has not answered yet")}
+	d.metrics = newMetrics(cfg.Registry, func() bool { return d.Ready() == nil })
+	var err error
+	d.conn, err = grpc.NewClient("passthrough:///localhost",
+		grpc.WithTransportCredentials(insecure.NewCredentials()),
+		grpc.WithContextDialer(d.dial),
+		grpc.WithConnectParams(grpc.ConnectParams{
+			Backoff:           backoff.Config{BaseDelay: 50 * time.Millisecond, Multiplier: 1.6, Jitter: 0.2, MaxDelay: 500 * time.Millisecond},
+			MinConnectTimeout: 20 * time.Second,
+		}),
+		grpc.WithIdleTimeout(0),
+		grpc.WithDisableRetry(),
+		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(maxReply)),
+		grpc.WithUnaryInterceptor(d.intercept))
+	return d, err
+}
+
+// Close ends the connection.
+func (d *Driver) Close() error { return d.conn.Close() }
+
+func (d *Driver) dial(ctx context.Context, _ string) (net.Conn, error) {
+	conn, err := new(net.Dialer).DialContext(ctx, "unix", d.cfg.Socket)
+	if err == nil {
+		d.dials.Add(1)
+	} else if info, statErr := os.Stat(d.cfg.Socket); statErr == nil && errors.Is(err, fs.ErrPermission) {
+		if owner, ok := info.Sys().(*syscall.Stat_t); ok {
+			err = fmt.Errorf("%w: the socket has owner %d:%d and mode %04o, and this process is %d:%d; run it as the socket's owner, or have the driver open the socket to its group",
+				err, owner.Uid, owner.Gid, info.Mode().Perm(), os.Geteuid(), os.Getegid())
+		}
+	}
+	return conn, err
+}
+
+// Connect waits until the driver is ready, and learns its name and capabilities.
+func (d *Driver) Connect(ctx context.Context) error {
+	logger := klog.FromContext(ctx).WithValues("socket", d.cfg.Socket)
+	start, logged := time.Now(), time.Time{}
+	for pause := 20 * time.Millisecond; ; pause = min(2*pause, time.Second) {
+		err := d.identify(ctx)
+		if err == nil {
+			d.setDown(nil)
+			return nil
+		}
+		d.setDown(err)
+		// The driver's container often starts a moment after this one.
+		if ctx.Err() == nil && time.Since(start) > time.Second && time.Since(logged) > 30*time.Second {
+			logger.Info("Waiting for the driver", "reason", err.Error())
+			logged = time.Now()
+		}
+		if !queue.Sleep(ctx, pause) {
+			return ctx.Err()
+		}
+	}
+}
+
+// Watch reconnects whenever the socket drops, until ctx ends.
+func (d *Driver) Watch(ctx context.Context) {
+	for {
+		if d.current() && !d.conn.WaitForStateChange(ctx, connectivity.Ready) {
+			return
+		}
+		d.setDown(errors.New("its socket closed"))
+		klog.FromContext(ctx).Error(nil, "Lost the connection to the driver", "socket", d.cfg.Socket)
+		if d.Connect(ctx) != nil {
+			return
+		}
+		klog.FromContext(ctx).Info("The driver is back")
+	}
+}
+
+func (d *Driver) current() bool {
+	return d.conn.GetState() == connectivity.Ready && d.dials.Load() == d.verified.Load()
+}
+
+func (d *Driver) identify(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(ctx, d.cfg.Timeout)
+	defer cancel()
+	ready, err := rpc.Probe(ctx, d.conn)
+	if err != nil {
+		return err
+	}
+	if !ready {
+		return errors.New("its Probe says that it is not ready")
+	}
+	dial := d.dials.Load()
+	name, err := rpc.GetDriverName(ctx, d.conn)
+	if err != nil {
+		return err
+	}
+	if d.Name != "" && name != d.Name {
+		return fmt.Errorf("its socket now belongs to driver %q; restart Outrigger if that is intended", name)
+	}
+	if d.Name == "" {
+		if d.Capabilities, err = capabilities(ctx, d.conn); err != nil {
+			return err
+		}
+		d.Name = name
+		d.metrics.identify(name, d.cfg.Migratable(name))
+	}
+	d.verified.Store(dial)
+	return nil
+}
+
+func capabilities(ctx context.Context, conn *grpc.ClientConn) (Capabilities, error) {
+	plugin, err := rpc.GetPluginCapabilities(ctx, conn)
+	if err != nil || !plugin[csi.PluginCapability_Service_CONTROLLER_SERVICE] {
+		return Capabilities{}, err
+	}
+	has, err := rpc.GetControllerCapabilities(ctx, conn)
+	return Capabilities{
+		CreateDelete:          has[csi.ControllerServiceCapability_RPC_CREATE_DELETE_VOLUME],
+		Publish:               has[csi.ControllerServiceCapability_RPC_PUBLISH_UNPUBLISH_VOLUME],
+		PublishReadOnly:       has[csi.ControllerServiceCapability_RPC_PUBLISH_READONLY],
+		ListPublished:         has[csi.ControllerServiceCapability_RPC_LIST_VOLUMES] && has[csi.ControllerServiceCapability_RPC_LIST_VOLUMES_PUBLISHED_NODES],
+		Topology:              plugin[csi.PluginCapability_Service_VOLUME_ACCESSIBILITY_CONSTRAINTS],
+		Capacity:              has[csi.ControllerServiceCapability_RPC_GET_CAPACITY],
+		Snapshot:              has[csi.ControllerServiceCapability_RPC_CREATE_DELETE_SNAPSHOT],
+		Clone:                 has[csi.ControllerServiceCapability_RPC_CLONE_VOLUME],
+		Modify:                has[csi.ControllerServiceCapability_RPC_MODIFY_VOLUME],
+		SingleNodeMultiWriter: has[csi.ControllerServiceCapability_RPC_SINGLE_NODE_MULTI_WRITER],
+	}, err
+}
+
+func (d *Driver) setDown(cause error) {
+	d.mu.Lock()
+	if d.downCause == nil {
+		d.downSince = time.Now()
+	}
+	d.downCause = cause
+	var notify []func()
+	if cause == nil {
+		for f := range d.onUp {
+			notify = append(notify, *f)
+		}
+	}
+	d.mu.Unlock()
+	for _, f := range notify {
+		f()
+	}
+}
+
+// Ready returns a *DownError unless calls can be made.
+func (d *Driver) Ready() error {
+	d.mu.Lock()
+	cause := d.downCause
+	d.mu.Unlock()
+	if cause == nil && !d.current() {
+		cause = errors.New("its socket closed")
+	}
+	if cause != nil {
+		return &DownError{cause}
+	}
+	return nil
+}
+
+// DownFor returns how long the driver has been away, or zero.
+func (d *Driver) DownFor() time.Duration {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.downCause == nil {
+		return 0
+	}
+	return max(time.Since(d.downSince), 1)
+}
+
+// OnUp calls f each time the driver comes back, until cancel is called.
+func (d *Driver) OnUp(f func()) (cancel func()) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.onUp[&f] = struct{}{}
+	return func() {
+		d.mu.Lock()
+		defer d.mu.Unlock()
+		delete(d.onUp, &f)
+	}
+}

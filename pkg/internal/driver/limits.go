@@ -1,0 +1,108 @@
+package driver
+
+import (
+	"context"
+	"sync"
+	"time"
+
+	"github.com/csi-outrigger/outrigger/pkg/internal/queue"
+)
+
+// Op is a kind of call that can be limited.
+type Op string
+
+// The operations, as flags name them.
+const (
+	OpCreate    Op = "create"
+	OpDelete    Op = "delete"
+	OpPublish   Op = "publish"
+	OpUnpublish Op = "unpublish"
+)
+
+// Ops lists every Op.
+func Ops() []Op { return []Op{OpCreate, OpDelete, OpPublish, OpUnpublish} }
+
+// Limits protects the backend. A missing or zero entry is no limit.
+type Limits struct {
+	InFlight, PerSecond map[Op]float64
+}
+
+func (l Limits) gates() map[Op]*gate {
+	gates := map[Op]*gate{}
+	for _, op := range Ops() {
+		g := &gate{limit: int(l.InFlight[op])}
+		if rate := l.PerSecond[op]; rate > 0 {
+			g.spacing = time.Duration(float64(time.Second) / rate)
+		}
+		if g.limit > 0 || g.spacing > 0 {
+			gates[op] = g
+		}
+	}
+	return gates
+}
+
+// Slot waits until a call of the given kind may start; tenants take turns. The
+// caller makes its last checks, calls, and then releases the slot. The call's
+// timeout does not run meanwhile.
+func (d *Driver) Slot(ctx context.Context, op Op, tenant string) (release func(), err error) {
+	g := d.gates[op]
+	if g == nil {
+		return func() {}, nil
+	}
+	return g.enter(ctx, tenant)
+}
+
+type gate struct {
+	limit   int
+	spacing time.Duration
+
+	mu       sync.Mutex
+	inFlight int
+	next     time.Time
+	timer    *time.Timer
+	waiting  queue.Rotation[*ticket]
+}
+
+type ticket struct {
+	granted   chan struct{}
+	abandoned bool
+}
+
+func (g *gate) enter(ctx context.Context, tenant string) (func(), error) {
+	t := &ticket{granted: make(chan struct{})}
+	g.locked(func() { g.waiting.Push(tenant, t) })
+	select {
+	case <-t.granted:
+		return func() { g.locked(func() { g.inFlight-- }) }, nil
+	case <-ctx.Done():
+		g.locked(func() {
+			select {
+			case <-t.granted:
+				g.inFlight--
+			default:
+				t.abandoned = true
+			}
+		})
+		return nil, ctx.Err()
+	}
+}
+
+// locked makes a change and then admits whoever may now enter.
+func (g *gate) locked(change func()) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	change()
+	for g.waiting.Len() > 0 && (g.limit == 0 || g.inFlight < g.limit) {
+		if pause := time.Until(g.next); pause > 0 {
+			if g.timer == nil {
+				g.timer = time.AfterFunc(pause, func() { g.locked(func() { g.timer = nil }) })
+			}
+			return
+		}
+		if t := g.waiting.Pop(); !t.abandoned {
+			g.inFlight++
+			g.next = time.Now().Add(g.spacing)
+			close(t.granted)
+		}
+	}
+}

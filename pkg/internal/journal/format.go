@@ -1,0 +1,213 @@
+package journal
+
+import (
+	"bytes"
+	"compress/gzip"
+	"crypto/sha256"
+	"encoding/hex"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"maps"
+	"slices"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/types"
+)
+
+// Format 1 is a ConfigMap with data["format"] = "1" and, in binaryData["records.json.gz"],
+// a gzipped JSON document. Every later release must open it; testdata holds a sample.
+const (
+	formatKey     = "format"
+	formatVersion = "1"
+	recordsKey    = "records.json.gz"
+
+	// MaxSize bounds the compressed document, inside a ConfigMap's 1 MiB.
+	MaxSize = 900 << 10
+	// maxPlainSize bounds the document before compression, and so the memory that reading it takes.
+	maxPlainSize = 16 << 20
+)
+
+// ErrUnreadable marks a journal that is damaged or from a later release. Such a journal is never overwritten.
+var ErrUnreadable = errors.New("the journal is unreadable")
+
+// Record stands for a volume that may exist without a PV.
+type Record struct {
+	// Name is the volume's name in CreateVolume.
+	Name string `json:"name"`
+	// ID tells this record from an earlier or later one of the same name.
+	ID     string    `json:"id"`
+	Class  string    `json:"class"`
+	Claim  Claim     `json:"claim"`
+	Opened time.Time `json:"opened"`
+	// Answered is set by a clean stop if the driver answered every call. Without
+	// it, whoever finds the record must assume that a call is still under way.
+	Answered bool `json:"answered,omitempty"`
+	// Gap says whether another provisioner may have worked since the record was opened.
+	Gap Gap `json:"gap,omitempty"`
+	// Payload is the owner's JSON.
+	Payload json.RawMessage `json:"payload"`
+	// Parts are further pieces of the owner's JSON that many records share. Each is stored once.
+	Parts []json.RawMessage `json:"-"`
+}
+
+// Claim identifies the claim that a record was opened for.
+type Claim struct {
+	Namespace string    `json:"namespace"`
+	Name      string    `json:"name"`
+	UID       types.UID `json:"uid"`
+}
+
+// Gap describes the time that a record spent without a writer.
+type Gap string
+
+const (
+	// GapNone: only writers of this journal held the Lease.
+	GapNone Gap = ""
+	// GapUnknown: there was no election to tell.
+	GapUnknown Gap = "unknown"
+	// GapForeign: the Lease had a term that the journal does not know.
+	GapForeign Gap = "foreign"
+)
+
+// header says who wrote the journal last.
+type header struct {
+	// Epoch rises with each elected writer, which locks out the one before.
+	Epoch  int64  `json:"epoch"`
+	Writer string `json:"writer"`
+	// Lease and Transitions identify the writer's term. They are empty without election.
+	Lease       types.UID `json:"lease,omitempty"`
+	Transitions int32     `json:"transitions,omitempty"`
+}
+
+type document struct {
+	header
+	records map[string]Record
+}
+
+func (d document) clone() document {
+	d.records = maps.Clone(d.records)
+	if d.records == nil {
+		d.records = map[string]Record{}
+	}
+	return d
+}
+
+func (d document) sorted() []Record {
+	records := make([]Record, 0, len(d.records))
+	for _, name := range slices.Sorted(maps.Keys(d.records)) {
+		records = append(records, d.records[name])
+	}
+	return records
+}
+
+type storedDocument struct {
+	header
+	Records []storedRecord             `json:"records"`
+	Parts   map[string]json.RawMessage `json:"parts"`
+}
+
+type storedRecord struct {
+	Record
+	PartKeys []string `json:"parts,omitempty"`
+}
+
+// encoder reuses its compressor, which is large.
+type encoder struct {
+	zip *gzip.Writer
+}
+
+// encode returns the compressed document, and how full it is: 1 is the limit.
+func (e *encoder) encode(d document) (data []byte, fullness float64, err error) {
+	stored := storedDocument{header: d.header, Records: []storedRecord{}, Parts: map[string]json.RawMessage{}}
+	keys := map[string]string{}
+	for _, record := range d.sorted() {
+		entry := storedRecord{Record: record}
+		for _, part := range record.Parts {
+			key, known := keys[string(part)]
+			if !known {
+				sum := sha256.Sum256(part)
+				key = hex.EncodeToString(sum[:16])
+				keys[string(part)], stored.Parts[key] = key, part
+			}
+			entry.PartKeys = append(entry.PartKeys, key)
+		}
+		stored.Records = append(stored.Records, entry)
+	}
+	plain, err := json.Marshal(stored)
+	if err != nil {
+		return nil, 0, err
+	}
+	var out bytes.Buffer
+	if e.zip == nil {
+		e.zip, _ = gzip.NewWriterLevel(&out, gzip.BestSpeed) // fails only for a bad level
+	}
+	e.zip.Reset(&out)
+	if _, err := e.zip.Write(plain); err != nil {
+		return nil, 0, err
+	}
+	if err := e.zip.Close(); err != nil {
+		return nil, 0, err
+	}
+	// A tenth is left for the marks that are added to records which are already open.
+	return out.Bytes(), max(float64(out.Len())/MaxSize, float64(len(plain))/(0.9*maxPlainSize)), nil
+}
+
+// Read returns the open records of a journal, sorted by name.
+func Read(cm *corev1.ConfigMap) ([]Record, error) {
+	d, err := decode(cm)
+	if err != nil {
+		return nil, err
+	}
+	return d.sorted(), nil
+}
+
+func decode(cm *corev1.ConfigMap) (document, error) {
+	if version := cm.Data[formatKey]; version != formatVersion {
+		return document{}, fmt.Errorf("%w: its format is %.20q and this release knows only %q", ErrUnreadable, version, formatVersion)
+	}
+	d, err := decodeRecords(cm.BinaryData[recordsKey])
+	if err != nil {
+		return document{}, fmt.Errorf("%w: %s is damaged: %w", ErrUnreadable, recordsKey, err)
+	}
+	return d, nil
+}
+
+func decodeRecords(data []byte) (document, error) {
+	zip, err := gzip.NewReader(bytes.NewReader(data))
+	if err != nil {
+		return document{}, err
+	}
+	plain, err := io.ReadAll(io.LimitReader(zip, maxPlainSize+1))
+	if err != nil {
+		return document{}, err
+	}
+	if len(plain) > maxPlainSize {
+		return document{}, fmt.Errorf("it expands to more than %d MiB", maxPlainSize>>20)
+	}
+	var stored storedDocument
+	if err := json.Unmarshal(plain, &stored); err != nil {
+		return document{}, err
+	}
+	if stored.Records == nil {
+		return document{}, errors.New("it has no list of records")
+	}
+	d := document{header: stored.header, records: make(map[string]Record, len(stored.Records))}
+	for _, entry := range stored.Records {
+		record := entry.Record
+		if _, twice := d.records[record.Name]; twice || record.Name == "" || record.ID == "" || len(record.Payload) == 0 {
+			return document{}, fmt.Errorf("record %.80q is incomplete or repeated", record.Name)
+		}
+		for _, key := range entry.PartKeys {
+			part, found := stored.Parts[key]
+			if !found {
+				return document{}, fmt.Errorf("record %.80q lacks its part %.40q", record.Name, key)
+			}
+			record.Parts = append(record.Parts, part)
+		}
+		d.records[record.Name] = record
+	}
+	return d, nil
+}

@@ -1,0 +1,224 @@
+// Package journal keeps a durable record of each volume that may exist without a
+// PV, in one ConfigMap. Commits are compare-and-swap and batched. What a record
+// means is its owner's business.
+package journal
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"sync"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/rand"
+
+	"github.com/csi-outrigger/outrigger/pkg/internal/queue"
+)
+
+var (
+	// ErrFull means that a record must wait for others to close.
+	ErrFull = errors.New("the journal is full")
+	// ErrDeposed means that a later leader has taken the journal over.
+	ErrDeposed = errors.New("a later leader has taken over the journal")
+)
+
+// Store is the part of a ConfigMap client that a journal uses.
+type Store interface {
+	Get(ctx context.Context, name string, opts metav1.GetOptions) (*corev1.ConfigMap, error)
+	Create(ctx context.Context, cm *corev1.ConfigMap, opts metav1.CreateOptions) (*corev1.ConfigMap, error)
+	Update(ctx context.Context, cm *corev1.ConfigMap, opts metav1.UpdateOptions) (*corev1.ConfigMap, error)
+}
+
+// Config describes one writer of a journal.
+type Config struct {
+	// Store is nil for a journal that lives in memory only.
+	Store        Store
+	Namespace    string
+	Driver, Node string
+	// Writer is unique to this process.
+	Writer string
+	// Term is nil without election.
+	Term *Term
+	// OnForeign hears of each record that this writer finds and did not open.
+	OnForeign func(Record)
+	// Validate, if set, vets such a record. An error makes the journal unreadable.
+	Validate func(Record) error
+	// OnChange hears that there may be room again, or that a broken journal works again.
+	OnChange func()
+}
+
+// Term is the writer's hold on the provisioner's Lease.
+type Term struct {
+	Lease       types.UID
+	Transitions int32
+	// Since is the first of the unbroken run of terms, up to this one, that writers of the journal held.
+	Since int32
+}
+
+// Journal is one writer's handle. Run must be running for its methods to return.
+type Journal struct {
+	cfg  Config
+	kick chan struct{}
+	read queue.Batch
+
+	// Owned by Run.
+	object   *corev1.ConfigMap // nil when it must be read again
+	version  string            // of the last ConfigMap seen
+	started  bool              // whether this writer's first commit is known to have happened
+	epoch    int64
+	answered map[string]bool // by record ID, the marks that the first commit cleared
+	encoder  encoder
+	other    time.Time // when another writer was last seen
+
+	mu      sync.Mutex
+	doc     document // as last read or written
+	size    int
+	err     error // of the last commit
+	known   map[string]bool
+	opens   []*request
+	flushes []*request
+	closes  map[string]time.Time // by record ID
+}
+
+// request is a caller waiting for the next commit.
+type request struct {
+	record   Record
+	replaces string
+	reread   bool
+	answered []string
+	err      error
+	done     chan struct{}
+}
+
+// New returns a journal that has not been read yet.
+func New(cfg Config) *Journal {
+	j := &Journal{cfg: cfg, kick: make(chan struct{}, 1), known: map[string]bool{}, closes: map[string]time.Time{}}
+	j.read.Gap = 250 * time.Millisecond
+	j.read.Run = func(ctx context.Context) error { return j.submit(ctx, &j.flushes, &request{reread: true}) }
+	return j
+}
+
+// Open makes a record durable and returns it. If another writer has one of that
+// name open, Open returns that one instead. Replaces, if set, is the ID of a
+// record of the same name that this one supersedes in the same commit.
+func (j *Journal) Open(ctx context.Context, record Record, replaces string) (Record, error) {
+	record.ID, record.Opened = rand.String(10), time.Now().UTC().Truncate(time.Second)
+	r := &request{record: record, replaces: replaces}
+	if err := j.submit(ctx, &j.opens, r); err != nil {
+		// The commit may have happened all the same, but no call will follow it. A
+		// replacement stays: it may be all that is left of the record that it replaced.
+		if replaces == "" && !errors.Is(err, ErrFull) {
+			j.Close(record)
+		}
+		return Record{}, err
+	}
+	return r.record, nil
+}
+
+// Ensure returns once a record that this writer holds is durable. It costs nothing
+// unless another writer has closed it.
+func (j *Journal) Ensure(ctx context.Context, record Record) (Record, error) {
+	j.mu.Lock()
+	held, err := j.doc.records[record.Name].ID == record.ID, j.err
+	j.mu.Unlock()
+	if held && !errors.Is(err, ErrDeposed) && !errors.Is(err, ErrUnreadable) {
+		return record, nil
+	}
+	r := &request{record: record}
+	if err := j.submit(ctx, &j.opens, r); err != nil {
+		return Record{}, err
+	}
+	return r.record, nil
+}
+
+// Close ends a record. It becomes durable with the next commit, within about a second.
+func (j *Journal) Close(record Record) {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	if _, pending := j.closes[record.ID]; !pending {
+		j.closes[record.ID] = time.Now()
+	}
+	if len(j.closes) == 1 {
+		j.wake()
+	}
+}
+
+// Refresh returns once the records that any writer opened before t have been
+// passed to OnForeign. Under election there is no other writer, so it reads only
+// if the journal has not been read yet.
+func (j *Journal) Refresh(ctx context.Context, t time.Time) error {
+	j.mu.Lock()
+	current := j.doc.records != nil && !errors.Is(j.err, ErrUnreadable) && (j.cfg.Term != nil || j.cfg.Store == nil)
+	j.mu.Unlock()
+	if current {
+		return nil
+	}
+	return j.read.Since(ctx, t)
+}
+
+// Settle returns once the closes of the given claim's or volume's records are durable.
+func (j *Journal) Settle(ctx context.Context, name string, claim types.UID) error {
+	j.mu.Lock()
+	pending := false
+	for _, record := range j.doc.records {
+		_, closing := j.closes[record.ID]
+		pending = pending || closing && (record.Name == name || record.Claim.UID == claim)
+	}
+	j.mu.Unlock()
+	if !pending {
+		return nil
+	}
+	return j.submit(ctx, &j.flushes, &request{})
+}
+
+// Stop commits the pending closes and marks the records with the given IDs as answered.
+func (j *Journal) Stop(ctx context.Context, answered []string) error {
+	return j.submit(ctx, &j.flushes, &request{answered: answered})
+}
+
+// Stats describes a journal for metrics.
+type Stats struct {
+	Open, Bytes int
+	Oldest      time.Time
+	Err         error
+}
+
+// Stats returns the state as of the last commit.
+func (j *Journal) Stats() Stats {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	stats := Stats{Open: len(j.doc.records), Bytes: j.size, Err: j.err}
+	for _, record := range j.doc.records {
+		if stats.Oldest.IsZero() || record.Opened.Before(stats.Oldest) {
+			stats.Oldest = record.Opened
+		}
+	}
+	return stats
+}
+
+func (j *Journal) submit(ctx context.Context, list *[]*request, r *request) error {
+	r.done = make(chan struct{})
+	j.mu.Lock()
+	*list = append(*list, r)
+	j.wake()
+	j.mu.Unlock()
+	select {
+	case <-r.done:
+		return r.err
+	case <-ctx.Done():
+		j.mu.Lock()
+		defer j.mu.Unlock()
+		*list = slices.DeleteFunc(*list, func(queued *request) bool { return queued == r })
+		return ctx.Err()
+	}
+}
+
+func (j *Journal) wake() {
+	select {
+	case j.kick <- struct{}{}:
+	default:
+	}
+}

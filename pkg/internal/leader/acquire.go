@@ -1,0 +1,219 @@
+package leader
+
+import (
+	"context"
+	"encoding/json"
+	"maps"
+	"math"
+	"slices"
+	"time"
+
+	coordinationv1 "k8s.io/api/coordination/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/watch"
+	"k8s.io/klog/v2"
+	"k8s.io/utils/ptr"
+
+	"github.com/csi-outrigger/outrigger/pkg/internal/queue"
+	"github.com/csi-outrigger/outrigger/pkg/wellknown"
+)
+
+// glance is how soon to look again at something that is about to change.
+const glance = 200 * time.Millisecond
+
+// note is the Lease's wellknown.AnnTerm. Upstream leaves the annotation in place
+// but counts a transition, which is how its terms are recognised.
+type note struct {
+	Holder      string   `json:"holder"`
+	Roles       []string `json:"roles"`
+	Transitions int32    `json:"transitions"`
+	Journaled   bool     `json:"journaled"`
+	Since       int32    `json:"since"`
+}
+
+// noteOf returns the note on a Lease if it describes the latest term, else the zero note.
+func noteOf(lease *coordinationv1.Lease) note {
+	var n note
+	if json.Unmarshal([]byte(lease.Annotations[wellknown.AnnTerm]), &n) != nil ||
+		n.Transitions != ptr.Deref(lease.Spec.LeaseTransitions, 0) || holder(lease) != "" && holder(lease) != n.Holder {
+		return note{}
+	}
+	return n
+}
+
+func holder(lease *coordinationv1.Lease) string { return ptr.Deref(lease.Spec.HolderIdentity, "") }
+
+// sighting is when this process first saw a Lease's latest renewal. Expiry counts
+// from then and not from the time in the Lease, so clocks need not agree.
+type sighting struct {
+	holder  string
+	renewed time.Time
+	expires time.Time
+}
+
+// observe returns how long a Lease is still taken by someone else. A Lease that
+// was deleted runs out like any other: its holder may not have noticed yet.
+func (s *Set) observe(name string, lease *coordinationv1.Lease) time.Duration {
+	seen := s.sightings.Get(name)
+	if lease != nil {
+		renewed := ptr.Deref(lease.Spec.RenewTime, metav1.MicroTime{}).Time
+		if seen.holder != holder(lease) || !seen.renewed.Equal(renewed) {
+			duration := time.Duration(ptr.Deref(lease.Spec.LeaseDurationSeconds, 0)) * time.Second
+			seen = sighting{holder(lease), renewed, time.Now().Add(duration)}
+			s.sightings.Set(name, seen)
+		}
+	}
+	if seen.holder == "" || seen.holder == s.cfg.Identity {
+		return 0
+	}
+	return max(0, time.Until(seen.expires))
+}
+
+// read returns a Lease, or nil if there is none, and how long it is still taken.
+func (s *Set) read(ctx context.Context, name string) (*coordinationv1.Lease, time.Duration, error) {
+	ctx, cancel := context.WithTimeout(ctx, s.cfg.RenewDeadline)
+	defer cancel()
+	lease, err := s.cfg.Leases.Get(ctx, name, metav1.GetOptions{})
+	if apierrors.IsNotFound(err) {
+		lease, err = nil, nil
+	}
+	if err != nil {
+		return nil, 0, err
+	}
+	return lease, s.observe(name, lease), nil
+}
+
+// acquire stands by until it holds the role's Lease, and returns it with the time
+// from which the hold counts. It returns nil when ctx ends.
+func (s *Set) acquire(ctx context.Context, role Role) (*coordinationv1.Lease, time.Time) {
+	logger := klog.FromContext(ctx).WithValues("lease", role.Lease)
+	var lastHolder, lastError string
+	var freeSince time.Time
+	for ctx.Err() == nil {
+		lease, taken, err := s.read(ctx, role.Lease)
+		if err == nil && taken > 0 {
+			if now := s.sightings.Get(role.Lease).holder; now != lastHolder {
+				logger.Info("Standing by", "holder", now)
+				lastHolder = now
+			}
+			freeSince = time.Time{}
+			s.awaitVacancy(ctx, role.Lease, lease, taken)
+			continue
+		}
+		if s.cfg.DriverDown() > 0 {
+			freeSince = time.Time{}
+			for s.cfg.DriverDown() > 0 && queue.Sleep(ctx, glance) {
+			}
+			continue
+		}
+		if err == nil {
+			if freeSince.IsZero() {
+				freeSince = time.Now()
+			}
+			// Bounded, in case the replica that should take it never does.
+			if time.Since(freeSince) < s.cfg.LeaseDuration && s.belongsElsewhere(ctx, role) {
+				queue.Sleep(ctx, glance)
+				continue
+			}
+			start := time.Now()
+			if lease, err = s.take(ctx, role, lease); err == nil {
+				return lease, start
+			}
+		}
+		if apierrors.IsConflict(err) || apierrors.IsAlreadyExists(err) || ctx.Err() != nil {
+			continue
+		}
+		if err.Error() != lastError {
+			logger.Error(err, "Cannot reach the Lease; still trying")
+			lastError = err.Error()
+		}
+		queue.Sleep(ctx, min(s.cfg.RetryPeriod, time.Second))
+	}
+	return nil, time.Time{}
+}
+
+// awaitVacancy returns when a taken Lease is worth reading again.
+func (s *Set) awaitVacancy(ctx context.Context, name string, lease *coordinationv1.Lease, taken time.Duration) {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	expiry := time.AfterFunc(taken, cancel)
+	defer expiry.Stop()
+	if lease != nil {
+		// Without a resource version, a watch through an older etcd ends after 3 s.
+		w, err := s.cfg.Leases.Watch(ctx, metav1.ListOptions{FieldSelector: "metadata.name=" + name, ResourceVersion: lease.ResourceVersion})
+		if err == nil {
+			defer w.Stop()
+			for event := range w.ResultChan() {
+				renewed, ok := event.Object.(*coordinationv1.Lease)
+				if !ok || event.Type == watch.Deleted {
+					break
+				}
+				if taken = s.observe(name, renewed); taken == 0 {
+					return
+				}
+				expiry.Reset(taken)
+			}
+		}
+	}
+	// No watch to be had: poll instead.
+	queue.Sleep(ctx, min(s.cfg.RetryPeriod, time.Second))
+}
+
+// belongsElsewhere reports whether to leave a free Lease to another Outrigger, so
+// that one replica's driver gets all calls. When all are free, the first role decides.
+func (s *Set) belongsElsewhere(ctx context.Context, role Role) bool {
+	for i, other := range s.cfg.Roles {
+		if other.Name == role.Name {
+			continue
+		}
+		if !s.deadlines.Get(other.Name).IsZero() {
+			return false
+		}
+		lease, taken, err := s.read(ctx, other.Lease)
+		switch {
+		case err != nil:
+		case taken == 0 && i == 0:
+			return true
+		case taken > 0 && lease != nil && slices.Contains(noteOf(lease).Roles, role.Name):
+			return true
+		}
+	}
+	return false
+}
+
+func (s *Set) take(ctx context.Context, role Role, old *coordinationv1.Lease) (*coordinationv1.Lease, error) {
+	ctx, cancel := context.WithTimeout(ctx, s.cfg.RenewDeadline)
+	defer cancel()
+	lease := &coordinationv1.Lease{ObjectMeta: metav1.ObjectMeta{Name: role.Lease}}
+	n := note{Holder: s.cfg.Identity, Journaled: s.cfg.Journaled}
+	for _, role := range s.cfg.Roles {
+		n.Roles = append(n.Roles, role.Name)
+	}
+	if old != nil {
+		lease = old.DeepCopy()
+		if n.Transitions = ptr.Deref(old.Spec.LeaseTransitions, 0); holder(old) != s.cfg.Identity {
+			n.Transitions++
+		}
+		if n.Since = n.Transitions; noteOf(old).Journaled {
+			n.Since = noteOf(old).Since
+		}
+	}
+	encoded, err := json.Marshal(n)
+	if err != nil {
+		return nil, err
+	}
+	metav1.SetMetaDataAnnotation(&lease.ObjectMeta, wellknown.AnnTerm, string(encoded))
+	if lease.Labels == nil {
+		lease.Labels = map[string]string{}
+	}
+	maps.Copy(lease.Labels, s.cfg.Labels)
+	now := metav1.NowMicro()
+	lease.Spec.HolderIdentity, lease.Spec.LeaseTransitions = &s.cfg.Identity, &n.Transitions
+	lease.Spec.AcquireTime, lease.Spec.RenewTime = &now, &now
+	lease.Spec.LeaseDurationSeconds = ptr.To(int32(math.Ceil(s.cfg.LeaseDuration.Seconds())))
+	if old == nil {
+		return s.cfg.Leases.Create(ctx, lease, metav1.CreateOptions{})
+	}
+	return s.cfg.Leases.Update(ctx, lease, metav1.UpdateOptions{})
+}

@@ -1,0 +1,245 @@
+// Package leader elects each role on a Lease of its own, in the format of
+// client-go's elector so that upstream's sidecars and Outrigger exclude each
+// other. Unlike that elector it watches the Lease, drains before it releases,
+// and stands by again after a loss.
+package leader
+
+import (
+	"context"
+	"errors"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	coordinationv1 "k8s.io/api/coordination/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+	typedcoordinationv1 "k8s.io/client-go/kubernetes/typed/coordination/v1"
+	"k8s.io/klog/v2"
+	"k8s.io/utils/ptr"
+
+	"github.com/csi-outrigger/outrigger/pkg/internal/queue"
+)
+
+// ErrNotLeader refuses a call that would start past the renew deadline.
+var ErrNotLeader = errors.New("this replica no longer holds the Lease")
+
+// drainTime is how long running calls may take to finish after a stop. It is
+// short because the journal makes cutting one off safe, and a standby is waiting.
+const drainTime = time.Second
+
+// Role is one job that is elected.
+type Role struct {
+	Name, Lease string
+	// Lead does the job. It must return soon after the term's Work ends.
+	Lead func(Term)
+}
+
+// Term is one spell of leadership.
+type Term struct {
+	// Intake ends when no new work may start, Work when running calls must be cut
+	// off, and Held when the Lease is gone. On a loss all three end at once.
+	Intake, Work, Held context.Context
+	// Check returns ErrNotLeader past the renew deadline. It reads the clock, so it
+	// is right even when the process was frozen and no timer has fired yet.
+	Check func() error
+	// Lease is empty without election. Since is the first of the unbroken run of
+	// terms, up to Transitions, that were held by an Outrigger with a journal.
+	Lease              types.UID
+	Transitions, Since int32
+}
+
+// Config describes a Set.
+type Config struct {
+	// Leases is nil without election: every role then leads from the start.
+	Leases   typedcoordinationv1.LeaseInterface
+	Identity string
+	Labels   map[string]string
+	Roles    []Role
+
+	LeaseDuration, RenewDeadline, RetryPeriod time.Duration
+	// Journaled says that this process keeps a durable journal.
+	Journaled bool
+	// DriverDown returns for how long the driver has been away. No Lease is taken
+	// while it is, and none is kept beyond DriverGrace.
+	DriverDown  func() time.Duration
+	DriverGrace time.Duration
+	Registry    prometheus.Registerer
+}
+
+// Set runs the election of every role of one process.
+type Set struct {
+	cfg      Config
+	leading  *prometheus.GaugeVec
+	slowpath *prometheus.CounterVec
+	// deadlines holds, by role, when the running term must end.
+	deadlines queue.Map[string, time.Time]
+	sightings queue.Map[string, sighting]
+}
+
+// New returns a Set that has not started.
+func New(cfg Config) *Set {
+	s := &Set{
+		cfg:      cfg,
+		leading:  prometheus.NewGaugeVec(prometheus.GaugeOpts{Name: "leader_election_master_status", Help: "1 while this replica holds the Lease."}, []string{"name"}),
+		slowpath: prometheus.NewCounterVec(prometheus.CounterOpts{Name: "leader_election_slowpath_total", Help: "Renewals that had to read the Lease again."}, []string{"name"}),
+	}
+	cfg.Registry.MustRegister(s.leading, s.slowpath)
+	if cfg.Leases != nil {
+		for _, role := range cfg.Roles {
+			s.leading.WithLabelValues(role.Lease)
+			s.slowpath.WithLabelValues(role.Lease)
+		}
+	}
+	return s
+}
+
+// Run leads or stands by until ctx ends, and returns when every role has stopped and every Lease is released.
+func (s *Set) Run(ctx context.Context) {
+	var roles sync.WaitGroup
+	for _, role := range s.cfg.Roles {
+		ctx := klog.NewContext(ctx, klog.FromContext(ctx).WithValues("role", role.Name))
+		roles.Go(func() {
+			if s.cfg.Leases == nil {
+				serve(ctx, context.WithoutCancel(ctx), role, Term{Check: func() error { return nil }})
+				return
+			}
+			for ctx.Err() == nil {
+				if lease, at := s.acquire(ctx, role); lease != nil {
+					s.hold(ctx, role, lease, at)
+				}
+			}
+		})
+	}
+	roles.Wait()
+}
+
+// Check fails if a role is still at work long after its Lease ran out, which only a deadlock explains.
+func (s *Set) Check() error {
+	const tolerance = 20 * time.Second
+	for role, deadline := range s.deadlines.Snapshot() {
+		if time.Since(deadline) > s.cfg.LeaseDuration-s.cfg.RenewDeadline+tolerance {
+			return errors.New("the " + role + " has not stopped although its Lease has expired")
+		}
+	}
+	return nil
+}
+
+// serve runs a role until stop or held ends, and returns once it has stopped.
+func serve(stop, held context.Context, role Role, term Term) {
+	intake, endIntake := context.WithCancel(held)
+	defer endIntake()
+	work, endWork := context.WithCancel(held)
+	defer endWork()
+	defer context.AfterFunc(stop, func() {
+		endIntake()
+		time.AfterFunc(drainTime, endWork)
+	})()
+	term.Intake, term.Work, term.Held = intake, work, held
+	klog.FromContext(held).Info("Role started")
+	role.Lead(term)
+	klog.FromContext(held).Info("Role stopped")
+}
+
+func (s *Set) hold(ctx context.Context, role Role, lease *coordinationv1.Lease, acquired time.Time) {
+	held, lose := context.WithCancel(context.WithoutCancel(ctx))
+	defer lose()
+	stop, resign := context.WithCancel(ctx)
+	defer resign()
+	s.deadlines.Set(role.Name, acquired.Add(s.cfg.RenewDeadline))
+	defer s.deadlines.Delete(role.Name)
+	s.leading.WithLabelValues(role.Lease).Set(1)
+	defer s.leading.WithLabelValues(role.Lease).Set(0)
+
+	term := Term{Lease: lease.UID, Transitions: ptr.Deref(lease.Spec.LeaseTransitions, 0), Since: noteOf(lease).Since}
+	term.Check = func() error {
+		if held.Err() != nil || !time.Now().Before(s.deadlines.Get(role.Name)) {
+			return ErrNotLeader
+		}
+		return nil
+	}
+	var lost atomic.Bool
+	var renewing sync.WaitGroup
+	renewing.Go(func() {
+		if err := s.renew(held, role, lease, resign); err != nil {
+			lost.Store(true)
+			lose()
+			klog.FromContext(ctx).Error(err, "Lost the Lease; standing by", "lease", role.Lease)
+		}
+	})
+	serve(stop, held, role, term)
+	lose()
+	renewing.Wait()
+	if !lost.Load() {
+		s.release(context.WithoutCancel(ctx), role, lease)
+	}
+}
+
+// renew keeps the Lease until ctx ends, or returns why it could not.
+func (s *Set) renew(ctx context.Context, role Role, lease *coordinationv1.Lease, resign func()) error {
+	err := errors.New("the process was not running")
+	for pause := s.cfg.RetryPeriod; ; {
+		deadline := s.deadlines.Get(role.Name)
+		if !queue.Sleep(ctx, min(pause, time.Until(deadline))) {
+			return nil
+		}
+		start := time.Now()
+		if !start.Before(deadline) {
+			return errors.Join(errors.New("the renew deadline has passed"), err)
+		}
+		if down := s.cfg.DriverDown(); down > s.cfg.DriverGrace {
+			klog.FromContext(ctx).Info("Giving up the Lease, so that a replica whose driver works can take over", "driverDownFor", down.Round(time.Second))
+			resign()
+		}
+		// Half of what is left, so that one hung request does not cost the Lease.
+		attempt, cancel := context.WithTimeout(ctx, max(time.Until(deadline)/2, min(time.Until(deadline), time.Second)))
+		err = s.write(attempt, role, lease, func(next *coordinationv1.Lease) { next.Spec.RenewTime = ptr.To(metav1.NewMicroTime(start)) })
+		cancel()
+		switch {
+		case ctx.Err() != nil:
+			return nil
+		case err == nil:
+			s.deadlines.Set(role.Name, start.Add(s.cfg.RenewDeadline))
+			pause = s.cfg.RetryPeriod - time.Since(start)
+		case errors.Is(err, ErrNotLeader) || apierrors.IsNotFound(err):
+			return err
+		default:
+			pause = min(s.cfg.RetryPeriod, time.Second) / 2
+		}
+	}
+}
+
+// write changes a Lease that we hold, and updates lease with the result.
+func (s *Set) write(ctx context.Context, role Role, lease *coordinationv1.Lease, change func(*coordinationv1.Lease)) error {
+	for current := lease.DeepCopy(); ; {
+		change(current)
+		written, err := s.cfg.Leases.Update(ctx, current, metav1.UpdateOptions{})
+		if err == nil {
+			*lease = *written
+		}
+		if !apierrors.IsConflict(err) {
+			return err
+		}
+		s.slowpath.WithLabelValues(role.Lease).Inc()
+		if current, err = s.cfg.Leases.Get(ctx, role.Lease, metav1.GetOptions{}); err != nil {
+			return err
+		}
+		if current.UID != lease.UID || holder(current) != s.cfg.Identity {
+			return ErrNotLeader
+		}
+	}
+}
+
+func (s *Set) release(ctx context.Context, role Role, lease *coordinationv1.Lease) {
+	ctx, cancel := context.WithTimeout(ctx, 2*time.Second)
+	defer cancel()
+	err := s.write(ctx, role, lease, func(next *coordinationv1.Lease) {
+		next.Spec.HolderIdentity, next.Spec.LeaseDurationSeconds = ptr.To(""), ptr.To[int32](1)
+		next.Spec.RenewTime = ptr.To(metav1.NowMicro())
+	})
+	if err != nil {
+		klog.FromContext(ctx).Error(err, "Cannot release the Lease; it will expire instead", "lease", role.Lease)
+	}
+}

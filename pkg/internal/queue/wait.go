@@ -1,0 +1,144 @@
+package queue
+
+import (
+	"context"
+	"math/rand/v2"
+	"slices"
+	"sync"
+	"time"
+)
+
+// Backoff doubles from Start up to Max.
+type Backoff struct {
+	Start, Max time.Duration
+}
+
+// Delay is the time to wait after the given number of failures in a row, with up
+// to 20% of jitter so that keys which failed together do not retry together.
+func (b Backoff) Delay(failures int) time.Duration {
+	delay := b.Start
+	for i := 1; i < failures && delay < b.Max; i++ {
+		delay *= 2
+	}
+	jitter := rand.Float64() / 5
+	if float64(delay)*1.2 > float64(b.Max) {
+		return time.Duration(float64(min(delay, b.Max)) * (1 - jitter))
+	}
+	return time.Duration(float64(delay) * (1 + jitter))
+}
+
+// Awaiter is an error that knows what would make a retry worthwhile.
+type Awaiter interface {
+	error
+	Awaits() Wait
+}
+
+// Wait says when to retry, besides the backoff.
+type Wait struct {
+	// Topics wake the key when they are signalled.
+	Topics []string
+	// Probes wake the key when they succeed.
+	Probes []Probe
+	// After, if set, replaces the backoff.
+	After time.Duration
+	// Blocked means that nothing failed: the key waits for something that is expected.
+	Blocked bool
+	// Turn means that the key only waits for its turn, which neither raises nor resets its backoff.
+	Turn bool
+}
+
+func (w Wait) topics() []string {
+	topics := slices.Clip(w.Topics)
+	for _, probe := range w.Probes {
+		topics = append(topics, probe.Topic)
+	}
+	return topics
+}
+
+// Probe polls for something that cannot be watched, such as a Secret. Keys that
+// name the same topic share one poll, which lasts while any of them waits.
+type Probe struct {
+	Topic string
+	Ready func(ctx context.Context) bool
+}
+
+const (
+	probeInterval = time.Second
+	// probesPerRound bounds the load on the API server; more probes than this take turns.
+	probesPerRound = 20
+	probeTimeout   = 10 * time.Second
+)
+
+type prober struct {
+	mu     sync.Mutex
+	probes map[string]Probe
+	order  []string
+}
+
+func (p *prober) add(probe Probe) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.probes == nil {
+		p.probes = map[string]Probe{}
+	}
+	if _, known := p.probes[probe.Topic]; !known {
+		p.order = append(p.order, probe.Topic)
+	}
+	p.probes[probe.Topic] = probe
+}
+
+// take removes the probes whose turn it is.
+func (p *prober) take() []Probe {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	var round []Probe
+	for len(p.order) > 0 && len(round) < probesPerRound {
+		round = append(round, p.probes[p.order[0]])
+		delete(p.probes, p.order[0])
+		p.order = p.order[1:]
+	}
+	return round
+}
+
+func (p *prober) run(ctx context.Context, awaited func(topic string) bool, signal func(topic string)) {
+	tick := time.NewTicker(probeInterval)
+	defer tick.Stop()
+	for {
+		select {
+		case <-ctx.Done():
+			return
+		case <-tick.C:
+		}
+		for _, probe := range p.take() {
+			if !awaited(probe.Topic) {
+				continue
+			}
+			probeCtx, cancel := context.WithTimeout(ctx, probeTimeout)
+			if probe.Ready(probeCtx) {
+				signal(probe.Topic)
+			} else {
+				p.add(probe)
+			}
+			cancel()
+		}
+	}
+}
+
+// Every calls f once per period until ctx ends. A period of zero never calls it.
+func Every(ctx context.Context, period time.Duration, f func()) {
+	for period > 0 && Sleep(ctx, period) {
+		f()
+	}
+}
+
+// Sleep waits for d and reports whether ctx outlasted it.
+func Sleep(ctx context.Context, d time.Duration) bool {
+	timer := time.NewTimer(d)
+	defer timer.Stop()
+	select {
+	case <-ctx.Done():
+		return false
+	case <-timer.C:
+		return ctx.Err() == nil
+	}
+}

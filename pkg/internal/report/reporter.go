@@ -1,0 +1,111 @@
+package report
+
+import (
+	"context"
+	"sync"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/klog/v2"
+
+	"github.com/csi-outrigger/outrigger/pkg/internal/cluster"
+)
+
+// repeatWait is how often an unchanged wait is announced again, before its event expires.
+const repeatWait = 30 * time.Minute
+
+// Subject is one piece of work, and where its problems are shown.
+type Subject struct {
+	// Key identifies the work within its role.
+	Key string
+	// Objects get the events. The first is named in the log.
+	Objects []corev1.ObjectReference
+	// Volume, if set, is the PV whose status message shows the problem until it is over.
+	Volume string
+	// Failed and Waiting are the reasons of Warning and Normal events.
+	Failed, Waiting string
+}
+
+// Reporter reports for one role, for one term.
+type Reporter struct {
+	*Events
+	status *status
+
+	mu   sync.Mutex
+	open map[string]state
+}
+
+type state struct {
+	volume, gist string
+	at           time.Time
+	failed       bool
+}
+
+// Config describes a Reporter.
+type Config struct {
+	Role    string
+	Events  *Events
+	Cluster *cluster.Cluster
+	// WriteStatus is false without permission to patch a PV's status.
+	WriteStatus bool
+}
+
+// New returns a reporter. Unfinished reports whether the role still has work on a
+// PV: while it does, a message left by an earlier leader stays until it is replaced.
+func New(cfg Config, unfinished func(pv *corev1.PersistentVolume) bool) *Reporter {
+	return &Reporter{Events: cfg.Events, status: newStatus(cfg, unfinished), open: map[string]state{}}
+}
+
+// Run keeps status messages current until intake ends.
+func (r *Reporter) Run(intake, work context.Context) { r.status.run(intake, work) }
+
+// Report shows a problem that will be retried.
+func (r *Reporter) Report(ctx context.Context, s Subject, err error, retry time.Duration) {
+	p, object := classify(err), s.Objects[0]
+	logger := klog.FromContext(ctx).WithValues("kind", object.Kind, "object", klog.KRef(object.Namespace, object.Name))
+	if p.level == quiet {
+		logger.V(4).Info("Retrying", "reason", Clean(err.Error(), maxCause), "after", retry)
+		return
+	}
+	gist, message := p.gist(), Message(err, retry)
+
+	r.mu.Lock()
+	last := r.open[s.Key]
+	repeated := p.level == waiting && last.gist == gist && time.Since(last.at) < repeatWait
+	if !repeated {
+		r.open[s.Key] = state{volume: s.Volume, gist: gist, at: time.Now(), failed: last.failed || p.level == failure}
+	}
+	r.mu.Unlock()
+	if repeated {
+		return
+	}
+
+	kind, reason := corev1.EventTypeWarning, s.Failed
+	if p.level == waiting {
+		kind, reason = corev1.EventTypeNormal, s.Waiting
+		logger.V(2).Info("Waiting", "reason", reason, "message", message)
+	} else {
+		logger.Error(nil, "Failed", "reason", reason, "message", message)
+	}
+	for _, object := range s.Objects {
+		r.emit(eventKey{object, kind, reason, gist}, message)
+	}
+	if s.Volume != "" {
+		r.status.set(s.Volume, s.Key, message)
+	}
+}
+
+// Resolve ends whatever was reported under key, and reports whether that included a failure.
+func (r *Reporter) Resolve(key string) (failed bool) {
+	r.mu.Lock()
+	last := r.open[key]
+	delete(r.open, key)
+	r.mu.Unlock()
+	if last.volume != "" {
+		r.status.set(last.volume, key, "")
+	}
+	return last.failed
+}
+
+// Recheck looks again at a message that an earlier leader left on a PV.
+func (r *Reporter) Recheck(volume string) { r.status.recheck(r.status.cluster.Volumes.Get(volume)) }

@@ -1,0 +1,109 @@
+package translate
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"maps"
+
+	"github.com/container-storage-interface/spec/lib/go/csi"
+	"github.com/kubernetes-csi/csi-lib-utils/accessmodes"
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/utils/ptr"
+
+	"github.com/csi-outrigger/outrigger/pkg/internal/topology"
+)
+
+// CSI returns the CreateVolume request. The same Request always gives the same message.
+func (r Request) CSI(secrets map[string]string) (*csi.CreateVolumeRequest, error) {
+	capabilities, err := r.capabilities()
+	if err != nil {
+		return nil, err
+	}
+	if r.Name == "" || r.FirstSegment < 0 || r.FirstSegment > len(r.Segments) {
+		return nil, errors.New("the request is incomplete")
+	}
+	request := &csi.CreateVolumeRequest{
+		Name:                      r.Name,
+		CapacityRange:             &csi.CapacityRange{RequiredBytes: r.Bytes},
+		VolumeCapabilities:        capabilities,
+		Parameters:                r.parameters(),
+		MutableParameters:         r.MutableParameters,
+		Secrets:                   secrets,
+		AccessibilityRequirements: topology.Requirement{Segments: r.Segments, First: r.FirstSegment}.CSI(),
+	}
+	switch {
+	case r.Source == nil:
+	case r.Source.Kind == KindSnapshot:
+		request.VolumeContentSource = &csi.VolumeContentSource{Type: &csi.VolumeContentSource_Snapshot{
+			Snapshot: &csi.VolumeContentSource_SnapshotSource{SnapshotId: r.Source.Handle},
+		}}
+	default:
+		request.VolumeContentSource = &csi.VolumeContentSource{Type: &csi.VolumeContentSource_Volume{
+			Volume: &csi.VolumeContentSource_VolumeSource{VolumeId: r.Source.Handle},
+		}}
+	}
+	return request, nil
+}
+
+// Check returns why a volume that the driver returned must not be bound, if it must not.
+func (r Request) Check(volume *csi.Volume) error {
+	// Zero means that the size is unknown.
+	if size := volume.GetCapacityBytes(); size != 0 && size < r.Bytes {
+		return fmt.Errorf("the driver returned a volume of %d bytes, smaller than the %d requested", size, r.Bytes)
+	}
+	if r.Source != nil && volume.GetContentSource() == nil {
+		return fmt.Errorf("the driver returned a volume without the content source, %s %s", r.Source.Kind, r.Source.Name)
+	}
+	return nil
+}
+
+func (r Request) parameters() map[string]string {
+	parameters := make(map[string]string, len(r.Parameters)+len(r.ClaimParameters))
+	maps.Copy(parameters, r.Parameters)
+	maps.Copy(parameters, r.ClaimParameters)
+	return parameters
+}
+
+func (r Request) capabilities() ([]*csi.VolumeCapability, error) {
+	if len(r.AccessModes) == 0 {
+		return nil, errors.New("the claim has no access mode")
+	}
+	var all []*csi.VolumeCapability
+	for i := range r.AccessModes {
+		one, err := capability(r.AccessModes[i:i+1], r.MultiWriter, r.Block, r.FSType, r.MountOptions)
+		if err != nil {
+			return nil, err
+		}
+		all = append(all, one)
+	}
+	return all, nil
+}
+
+func capability(modes []corev1.PersistentVolumeAccessMode, multiWriter, block bool, fsType string, mountOptions []string) (*csi.VolumeCapability, error) {
+	mode, err := accessmodes.ToCSIAccessMode(modes, multiWriter)
+	if err != nil {
+		return nil, fmt.Errorf("the access modes %v have no CSI equivalent: %w", modes, err)
+	}
+	c := &csi.VolumeCapability{AccessMode: &csi.VolumeCapability_AccessMode{Mode: mode}}
+	if block {
+		c.AccessType = &csi.VolumeCapability_Block{Block: &csi.VolumeCapability_BlockVolume{}}
+	} else {
+		c.AccessType = &csi.VolumeCapability_Mount{Mount: &csi.VolumeCapability_MountVolume{FsType: fsType, MountFlags: mountOptions}}
+	}
+	return c, nil
+}
+
+// PublishRequest returns the request that attaches a CSI volume, without its
+// secrets. Settings.ReadOnly says whether the driver can publish read-only.
+func PublishRequest(settings Settings, spec *corev1.PersistentVolumeSpec, nodeID string) (*csi.ControllerPublishVolumeRequest, error) {
+	block := ptr.Deref(spec.VolumeMode, "") == corev1.PersistentVolumeBlock
+	c, err := capability(spec.AccessModes, settings.MultiWriter, block, cmp.Or(spec.CSI.FSType, settings.DefaultFSType), spec.MountOptions)
+	if err != nil {
+		return nil, err
+	}
+	return &csi.ControllerPublishVolumeRequest{
+		VolumeId: spec.CSI.VolumeHandle, NodeId: nodeID, VolumeCapability: c,
+		Readonly: spec.CSI.ReadOnly && settings.ReadOnly, VolumeContext: spec.CSI.VolumeAttributes,
+	}, nil
+}

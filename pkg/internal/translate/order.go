@@ -1,0 +1,247 @@
+package translate
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+
+	corev1 "k8s.io/api/core/v1"
+	storagev1 "k8s.io/api/storage/v1"
+	"k8s.io/utils/ptr"
+
+	"github.com/csi-outrigger/outrigger/pkg/internal/topology"
+	"github.com/csi-outrigger/outrigger/pkg/wellknown"
+)
+
+// maxMapSize is CSI's limit on the keys and values of one map together.
+const maxMapSize = 4 << 10
+
+// Order is everything needed to create one volume and its PV, with neither claim,
+// class nor node at hand. It is what a journal record freezes, so its JSON is a
+// stored format: add fields, never change them. It names Secrets and holds none.
+type Order struct {
+	Request
+	// Node is the selected node, if any.
+	Node string `json:"node,omitempty"`
+
+	Class       string                               `json:"class"`
+	Provisioner string                               `json:"provisioner"`
+	Migrated    bool                                 `json:"migrated,omitempty"`
+	Policy      corev1.PersistentVolumeReclaimPolicy `json:"policy"`
+	ReadOnly    bool                                 `json:"readOnly,omitempty"`
+	// Secrets holds the kinds other than the provisioner's.
+	Secrets         map[string]*corev1.SecretReference `json:"secrets,omitempty"`
+	AttributesClass string                             `json:"attributesClass,omitempty"`
+	Labels          map[string]string                  `json:"labels,omitempty"`
+	Annotations     map[string]string                  `json:"annotations,omitempty"`
+}
+
+// Request is the part of an Order that the driver sees.
+type Request struct {
+	Name         string                              `json:"name"`
+	Bytes        int64                               `json:"bytes"`
+	AccessModes  []corev1.PersistentVolumeAccessMode `json:"accessModes"`
+	MultiWriter  bool                                `json:"multiWriter,omitempty"`
+	Block        bool                                `json:"block,omitempty"`
+	FSType       string                              `json:"fsType,omitempty"`
+	MountOptions []string                            `json:"mountOptions,omitempty"`
+	Secret       *corev1.SecretReference             `json:"secret,omitempty"`
+	// Parameters are the same for all claims of a class. ClaimParameters go on top of them.
+	Parameters        map[string]string  `json:"parameters,omitempty"`
+	ClaimParameters   map[string]string  `json:"claimParameters,omitempty"`
+	MutableParameters map[string]string  `json:"mutableParameters,omitempty"`
+	Source            *Source            `json:"source,omitempty"`
+	Segments          []topology.Segment `json:"segments,omitempty"`
+	FirstSegment      int                `json:"firstSegment,omitempty"`
+}
+
+// Source is a snapshot or a claim to fill a volume from.
+type Source struct {
+	Kind      string `json:"kind"`
+	Namespace string `json:"namespace"`
+	Name      string `json:"name"`
+	// Handle is the driver's ID of it.
+	Handle string `json:"handle,omitempty"`
+}
+
+// The kinds of Source.
+const (
+	KindSnapshot = "VolumeSnapshot"
+	KindClaim    = "PersistentVolumeClaim"
+)
+
+// Settings are the flags and capabilities that shape an Order.
+type Settings struct {
+	DefaultFSType                        string
+	ExtraMetadata, ReadOnly, MultiWriter bool
+}
+
+// Input is what an Order is made from.
+type Input struct {
+	Name   string
+	Claim  *corev1.PersistentVolumeClaim
+	Class  *storagev1.StorageClass
+	Policy Policy
+	// Namespace is the claim's. It is needed only if the policy's templates read it.
+	Namespace *corev1.Namespace
+	// Read hears of each label and annotation that the result depends on.
+	Read func(Token)
+}
+
+// VolumeName is upstream's name for a claim's volume and PV. A length of -1 keeps the whole UID.
+func VolumeName(prefix string, length int, claim *corev1.PersistentVolumeClaim) string {
+	uid := string(claim.UID)
+	if length >= 0 {
+		uid = strings.ReplaceAll(uid, "-", "")
+		uid = uid[:min(length, len(uid))]
+	}
+	return prefix + "-" + uid
+}
+
+// ClassOf returns the name of a claim's class.
+func ClassOf(claim *corev1.PersistentVolumeClaim) string {
+	if class, found := claim.Annotations[wellknown.AnnBetaStorageClass]; found {
+		return class
+	}
+	return ptr.Deref(claim.Spec.StorageClassName, "")
+}
+
+// NewOrder works out all of an Order that follows from the claim and the class.
+// The caller adds the source, the attributes class and the topology.
+func NewOrder(settings Settings, in Input) (Order, error) {
+	claim, class := in.Claim, in.Class
+	if claim.Spec.Selector != nil {
+		return Order{}, errors.New("a claim with a selector cannot be provisioned; recreate it without one, or create a PV that matches")
+	}
+	o := Order{
+		Request: Request{
+			Name:         in.Name,
+			Bytes:        claim.Spec.Resources.Requests.Storage().Value(),
+			AccessModes:  claim.Spec.AccessModes,
+			MultiWriter:  settings.MultiWriter,
+			Block:        ptr.Deref(claim.Spec.VolumeMode, "") == corev1.PersistentVolumeBlock,
+			MountOptions: class.MountOptions,
+		},
+		Class:       class.Name,
+		Provisioner: class.Provisioner,
+		Policy:      ptr.Deref(class.ReclaimPolicy, corev1.PersistentVolumeReclaimDelete),
+		ReadOnly:    settings.ReadOnly && slices.Equal(claim.Spec.AccessModes, []corev1.PersistentVolumeAccessMode{corev1.ReadOnlyMany}),
+		Labels:      copyKeys(claim.Labels, in.Policy.PVLabels),
+		Annotations: copyKeys(claim.Annotations, in.Policy.PVAnnotations),
+	}
+	if in.Policy.DeleteAfter != "" {
+		o.Annotations = with(o.Annotations, wellknown.AnnDeleteAfter, in.Policy.DeleteAfter)
+	}
+	if err := o.readClass(settings, in); err != nil {
+		return Order{}, fmt.Errorf("StorageClass %s: %w", class.Name, err)
+	}
+	if _, err := o.capabilities(); err != nil {
+		return Order{}, err
+	}
+	return o, nil
+}
+
+func (o *Order) readClass(settings Settings, in Input) error {
+	if err := o.readParameters(in.Class.Parameters); err != nil {
+		return err
+	}
+	o.FSType = cmp.Or(o.FSType, settings.DefaultFSType)
+	for _, kind := range secretKinds() {
+		ref, err := kind.resolve(in.Class.Parameters, in.Name, in.Claim, in.Read)
+		switch {
+		case err != nil:
+			return err
+		case kind == provisionerSecret():
+			o.Secret = ref
+		case ref != nil:
+			o.Secrets = with(o.Secrets, kind.name, ref)
+		}
+	}
+	if settings.ExtraMetadata {
+		o.ClaimParameters = map[string]string{csiPrefix + "pvc/name": in.Claim.Name, csiPrefix + "pvc/namespace": in.Claim.Namespace, csiPrefix + "pv/name": in.Name}
+	}
+	return o.renderTemplates(in)
+}
+
+func (o *Order) readParameters(parameters map[string]string) error {
+	known := []string{csiPrefix + "fstype"}
+	for _, kind := range append(secretKinds(), secretKind{}) {
+		name, namespace := kind.keys()
+		known = append(known, name, namespace)
+	}
+	fsTypeKey := ""
+	for _, key := range slices.Sorted(maps.Keys(parameters)) {
+		if key == csiPrefix+"fstype" || strings.EqualFold(key, "fstype") {
+			if fsTypeKey != "" {
+				return fmt.Errorf("both %s and %s are set; keep only %sfstype", fsTypeKey, key, csiPrefix)
+			}
+			fsTypeKey, o.FSType = key, parameters[key]
+		}
+		switch {
+		case strings.HasPrefix(key, wellknown.Prefix) || slices.Contains(known, key):
+		case strings.HasPrefix(key, csiPrefix):
+			return fmt.Errorf("unknown parameter %s; did you mean %s?", key, nearest(key, known))
+		default:
+			o.Parameters = with(o.Parameters, key, parameters[key])
+		}
+	}
+	return nil
+}
+
+func (o *Order) renderTemplates(in Input) error {
+	if len(in.Policy.Params) == 0 {
+		return nil
+	}
+	for _, name := range slices.Sorted(maps.Keys(in.Policy.Params)) {
+		value, err := in.Policy.Params[name].Render(in.lookup)
+		if err != nil {
+			return fmt.Errorf("%s%s: %w", wellknown.ClassParamPrefix, name, err)
+		}
+		o.ClaimParameters = with(o.ClaimParameters, name, value)
+	}
+	size := 0
+	for key, value := range o.parameters() {
+		size += len(key) + len(value)
+	}
+	if size > maxMapSize {
+		return fmt.Errorf("with its templates filled in, the parameters take %d bytes and CSI allows %d; shorten the values that they read", size, maxMapSize)
+	}
+	return nil
+}
+
+func (in Input) lookup(token Token) (string, bool) {
+	var from map[string]string
+	switch token.Field {
+	case "pvc.name":
+		return in.Claim.Name, true
+	case "pvc.namespace":
+		return in.Claim.Namespace, true
+	case "pv.name":
+		return in.Name, true
+	case "class.name":
+		return in.Class.Name, true
+	case FieldClaimLabels:
+		from = in.Claim.Labels
+	case FieldClaimAnnotations:
+		from = in.Claim.Annotations
+	case FieldNamespaceLabels:
+		from = in.Namespace.Labels
+	case FieldNamespaceAnnotations:
+		from = in.Namespace.Annotations
+	}
+	in.Read(token)
+	value, found := from[token.Key]
+	return value, found
+}
+
+// with sets a key in a map that may be nil, so that an empty map is always nil and survives JSON.
+func with[V any](m map[string]V, key string, value V) map[string]V {
+	if m == nil {
+		m = map[string]V{}
+	}
+	m[key] = value
+	return m
+}

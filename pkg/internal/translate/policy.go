@@ -1,0 +1,197 @@
+// Package translate turns Kubernetes objects into CSI messages and back, and
+// reads a StorageClass's parameters. It is pure.
+package translate
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"math"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/agnivade/levenshtein"
+	storagev1 "k8s.io/api/storage/v1"
+	"k8s.io/apimachinery/pkg/util/validation"
+
+	"github.com/csi-outrigger/outrigger/pkg/wellknown"
+)
+
+// Policy is a class's csi-outrigger.io/ keys.
+type Policy struct {
+	Zones   []string
+	ZoneKey string
+	// Params are templates by the driver's parameter name.
+	Params                  map[string]Template
+	PVLabels, PVAnnotations []string
+	// DeleteAfter is as the class spells it.
+	DeleteAfter string
+}
+
+// policyKeys merges a class's own keys. An annotation beats a parameter.
+func policyKeys(class *storagev1.StorageClass) map[string]string {
+	keys := map[string]string{}
+	for _, from := range []map[string]string{class.Parameters, class.Annotations} {
+		for key, value := range from {
+			if strings.HasPrefix(key, wellknown.Prefix) {
+				keys[key] = value
+			}
+		}
+	}
+	return keys
+}
+
+// Paused reports whether a class asks for its new claims to be left alone, whatever else is wrong with it.
+func Paused(class *storagev1.StorageClass) bool {
+	enabled, err := strconv.ParseBool(strings.TrimSpace(policyKeys(class)[wellknown.ClassProvisioning]))
+	return err == nil && !enabled
+}
+
+// ParsePolicy reads and checks a class's own keys.
+func ParsePolicy(class *storagev1.StorageClass) (Policy, error) {
+	p := Policy{Params: map[string]Template{}}
+	keys := policyKeys(class)
+	for _, key := range slices.Sorted(maps.Keys(keys)) {
+		if err := p.set(key, keys[key]); err != nil {
+			return Policy{}, fmt.Errorf("%s in StorageClass %s: %w", key, class.Name, err)
+		}
+	}
+	return p, nil
+}
+
+func (p *Policy) set(key, value string) (err error) {
+	trimmed := strings.TrimSpace(value)
+	switch key {
+	case wellknown.ClassZones:
+		p.Zones, err = parseList(value)
+	case wellknown.ClassZoneKey:
+		if p.ZoneKey = trimmed; len(validation.IsQualifiedName(trimmed)) > 0 {
+			err = fmt.Errorf("%q is not a label key", value)
+		}
+	case wellknown.ClassPVLabels:
+		p.PVLabels, err = parsePatterns(value)
+	case wellknown.ClassPVAnnotations:
+		p.PVAnnotations, err = parsePatterns(value)
+	case wellknown.ClassDeleteAfter:
+		p.DeleteAfter = trimmed
+		_, err = ParseDuration(value)
+	case wellknown.ClassProvisioning:
+		if _, bad := strconv.ParseBool(trimmed); bad != nil {
+			err = fmt.Errorf(`%q is neither "true" nor "false"`, value)
+		}
+	default:
+		name, isParam := strings.CutPrefix(key, wellknown.ClassParamPrefix)
+		switch {
+		case !isParam:
+			err = fmt.Errorf("unknown key; did you mean %s?", nearestKey(key))
+		case name == "":
+			err = errors.New("the parameter has no name")
+		case strings.HasPrefix(name, csiPrefix) || strings.HasPrefix(name, wellknown.Prefix):
+			err = fmt.Errorf("a template cannot set %s or %s keys", csiPrefix, wellknown.Prefix)
+		default:
+			p.Params[name], err = ParseTemplate(value)
+		}
+	}
+	return err
+}
+
+func nearestKey(key string) string {
+	known := []string{wellknown.ClassZones, wellknown.ClassZoneKey, wellknown.ClassPVLabels, wellknown.ClassPVAnnotations, wellknown.ClassDeleteAfter, wellknown.ClassProvisioning}
+	if _, name, dotted := strings.Cut(strings.TrimPrefix(key, wellknown.Prefix), "."); dotted {
+		known = append(known, wellknown.ClassParamPrefix+name)
+	}
+	return nearest(key, known)
+}
+
+func nearest(word string, known []string) string {
+	word = strings.ToLower(word[:min(len(word), 256)])
+	return slices.MinFunc(known, func(a, b string) int {
+		return levenshtein.ComputeDistance(word, a) - levenshtein.ComputeDistance(word, b)
+	})
+}
+
+func parseList(value string) ([]string, error) {
+	var entries []string
+	for i, entry := range strings.Split(value, ",") {
+		if entry = strings.TrimSpace(entry); entry == "" {
+			return nil, fmt.Errorf("entry %d of %q is empty; write a comma list such as \"a, b\"", i+1, value)
+		}
+		if strings.ContainsAny(entry, " \t\r\n") {
+			return nil, fmt.Errorf("entry %q has a space in it; separate entries with commas", entry)
+		}
+		entries = append(entries, entry)
+	}
+	return slices.Compact(slices.Sorted(slices.Values(entries))), nil
+}
+
+func parsePatterns(value string) ([]string, error) {
+	if strings.TrimSpace(value) == "" {
+		return nil, nil // an empty annotation switches a parameter off
+	}
+	patterns, err := parseList(value)
+	for _, pattern := range patterns {
+		if strings.Contains(strings.TrimSuffix(pattern, "*"), "*") {
+			return nil, fmt.Errorf("%q has a * that is not at its end", pattern)
+		}
+	}
+	return patterns, err
+}
+
+// copyKeys returns the entries that match a pattern, except reserved ones, which
+// would let a tenant steer Kubernetes or Outrigger through the PV.
+func copyKeys(from map[string]string, patterns []string) map[string]string {
+	var copied map[string]string
+	for key, value := range from {
+		matches := slices.ContainsFunc(patterns, func(pattern string) bool {
+			prefix, wild := strings.CutSuffix(pattern, "*")
+			return key == pattern || wild && strings.HasPrefix(key, prefix)
+		})
+		if matches && !reserved(key) {
+			if copied == nil {
+				copied = map[string]string{}
+			}
+			copied[key] = value
+		}
+	}
+	return copied
+}
+
+func reserved(key string) bool {
+	domain, _, qualified := strings.Cut(strings.ToLower(key), "/")
+	return qualified && slices.ContainsFunc([]string{"kubernetes.io", "k8s.io", "csi-outrigger.io"}, func(owned string) bool {
+		return domain == owned || strings.HasSuffix(domain, "."+owned)
+	})
+}
+
+// ParseDuration reads a delete-after value: Go's durations, with whole days allowed in front.
+func ParseDuration(value string) (time.Duration, error) {
+	const day = 24 * time.Hour
+	bad := fmt.Errorf("%.40q is not a duration such as 90m, 72h or 7d", value)
+	var total time.Duration
+	rest := strings.TrimSpace(value)
+	if count, after, hasDays := strings.Cut(rest, "d"); hasDays {
+		days, err := strconv.ParseUint(count, 10, 16)
+		if err != nil {
+			return 0, bad
+		}
+		if total, rest = time.Duration(days)*day, after; rest == "" {
+			return total, nil
+		}
+	}
+	d, err := time.ParseDuration(rest)
+	if err != nil || d < 0 || d > math.MaxInt64-total {
+		return 0, bad
+	}
+	return total + d, nil
+}
+
+// Tokens lists what the policy's templates read.
+func (p Policy) Tokens() []Token {
+	var tokens []Token
+	for _, template := range p.Params {
+		tokens = append(tokens, template.Tokens()...)
+	}
+	return tokens
+}

@@ -8,7 +8,7 @@ import (
 	"strings"
 	"sync"
 
-	"golang.org/x/sys/unix"
+	"github.com/csi-outrigger/outrigger/test/internal/flock"
 )
 
 // Root returns the module's directory.
@@ -37,18 +37,12 @@ func build(pkg string) (string, error) {
 		return "", err
 	}
 	dir := filepath.Join(root, "bin", "test")
-	if err := os.MkdirAll(dir, 0o755); err != nil {
-		return "", err
-	}
-	lock, err := os.Open(dir)
+	// Test packages run side by side.
+	unlock, err := flock.Dir(dir)
 	if err != nil {
 		return "", err
 	}
-	defer lock.Close()
-	// Test packages run side by side.
-	if err := unix.Flock(int(lock.Fd()), unix.LOCK_EX); err != nil {
-		return "", fmt.Errorf("lock %s: %w", dir, err)
-	}
+	defer unlock()
 	path := filepath.Join(dir, filepath.Base(pkg))
 	cmd := exec.Command("go", "build", "-buildvcs=false", "-o", path, pkg)
 	cmd.Dir, cmd.Env = root, append(os.Environ(), "CGO_ENABLED=0")

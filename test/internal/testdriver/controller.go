@@ -156,6 +156,9 @@ func (c controller) ControllerModifyVolume(_ context.Context, r *csi.ControllerM
 		return nil, err
 	}
 	return &csi.ControllerModifyVolumeResponse{}, c.d.withVolume(r.VolumeId, func(v *Volume) error {
+		if err := checkMutable(r.MutableParameters); err != nil {
+			return err
+		}
 		v.MutableParameters = r.MutableParameters
 		return nil
 	})

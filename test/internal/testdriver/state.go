@@ -10,7 +10,7 @@ import (
 	"path/filepath"
 	"slices"
 
-	"golang.org/x/sys/unix"
+	"github.com/csi-outrigger/outrigger/test/internal/flock"
 )
 
 // Volume is a volume in the backend.
@@ -83,14 +83,11 @@ func (d *Driver) transact(change func(*state) error) error {
 		return change(d.state)
 	}
 
-	lock, err := os.Open(d.cfg.Dir)
+	unlock, err := flock.Dir(d.cfg.Dir)
 	if err != nil {
-		return fmt.Errorf("open the state directory: %w", err)
+		return err
 	}
-	defer lock.Close()
-	if err := unix.Flock(int(lock.Fd()), unix.LOCK_EX); err != nil {
-		return fmt.Errorf("lock the state directory: %w", err)
-	}
+	defer unlock()
 	path := filepath.Join(d.cfg.Dir, "state.json")
 	current := newState()
 	data, err := os.ReadFile(path)

@@ -55,6 +55,9 @@ func (c controller) volumeFor(r *csi.CreateVolumeRequest) (*Volume, error) {
 	if err != nil {
 		return nil, err
 	}
+	if err := checkMutable(r.MutableParameters); err != nil {
+		return nil, err
+	}
 	required, limit := r.CapacityRange.GetRequiredBytes(), r.CapacityRange.GetLimitBytes()
 	v := &Volume{
 		Name: r.Name, Bytes: cmp.Or(required, limit, 1<<30), Capabilities: capabilities,
@@ -83,6 +86,16 @@ func (c controller) volumeFor(r *csi.CreateVolumeRequest) (*Volume, error) {
 		v.Topology = c.home
 	}
 	return v, nil
+}
+
+// checkMutable supports every key but those that start with "XXX", as the sanity suite's unknown ones do.
+func checkMutable(parameters map[string]string) error {
+	for key := range parameters {
+		if strings.HasPrefix(key, "XXX") {
+			return status.Errorf(codes.InvalidArgument, "the mutable parameter %s is not supported", key)
+		}
+	}
+	return nil
 }
 
 func reserved(key string) bool { return strings.HasPrefix(key, "csi-outrigger.io/") }

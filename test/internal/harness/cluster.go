@@ -39,6 +39,8 @@ type Options struct {
 	Audit bool
 	// BinderSync is how often the PV binder looks at every claim again. The default is 1 s.
 	BinderSync time.Duration
+	// NoControllers leaves kube-controller-manager to a later [Cluster.StartControllers].
+	NoControllers bool
 	// APIServerArgs and ControllerManagerArgs come last on the command lines.
 	APIServerArgs, ControllerManagerArgs []string
 }
@@ -132,7 +134,7 @@ func (c *Cluster) start(ctx context.Context, o Options) error {
 	if err := c.writeCredentials("https://" + api); err != nil {
 		return err
 	}
-	if err := c.startAPIServer(ctx, o, etcd, api); err != nil {
+	if err := c.startAPIServer(ctx, o, etcd, api); err != nil || o.NoControllers {
 		return err
 	}
 	return c.startControllerManager(ctx, o)
@@ -208,17 +210,25 @@ func (c *Cluster) startAPIServer(ctx context.Context, o Options, etcd, address s
 	})
 }
 
-func (c *Cluster) startControllerManager(ctx context.Context, o Options) error {
-	controllers := "persistentvolume-binder,pv-protection,pvc-protection,attachdetach,namespace,garbagecollector,serviceaccount"
-	if o.Workloads {
-		controllers += ",deployment,replicaset,statefulset,daemonset,root-ca-cert-publisher"
-	}
-	manager, err := c.Daemon(ctx, "kube-controller-manager", append([]string{
+// StartControllers runs kube-controller-manager with those controllers, and does not wait for it.
+func (c *Cluster) StartControllers(ctx context.Context, o Options, controllers string) (*Process, error) {
+	return c.Daemon(ctx, "kube-controller-manager", append([]string{
 		"--kubeconfig=" + c.Kubeconfig, "--controllers=" + controllers, "--leader-elect=false", "--secure-port=0",
 		"--kube-api-qps=5000", "--kube-api-burst=10000", "--root-ca-file=" + c.path("serving.crt"),
 		"--pvclaimbinder-sync-period=" + cmp.Or(o.BinderSync, time.Second).String(),
 		"--flex-volume-plugin-dir=" + c.path("flex"),
 	}, o.ControllerManagerArgs...)...)
+}
+
+// VolumeControllers are the controllers that bind and protect claims and PVs.
+const VolumeControllers = "persistentvolume-binder,pv-protection,pvc-protection"
+
+func (c *Cluster) startControllerManager(ctx context.Context, o Options) error {
+	controllers := VolumeControllers + ",attachdetach,namespace,garbagecollector,serviceaccount"
+	if o.Workloads {
+		controllers += ",deployment,replicaset,statefulset,daemonset,root-ca-cert-publisher"
+	}
+	manager, err := c.StartControllers(ctx, o, controllers)
 	if err != nil {
 		return err
 	}

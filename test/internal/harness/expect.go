@@ -66,7 +66,7 @@ func (s *Scenario) WaitEvent(o Object, reason string, parts ...string) (found co
 				return nil
 			}
 		}
-		return fmt.Errorf("its events are:\n%s", lines(events, describeEvent))
+		return fmt.Errorf("its events are:\n%s", Lines(events, describeEvent))
 	})
 	return found
 }
@@ -75,7 +75,7 @@ func (s *Scenario) WaitEvent(o Object, reason string, parts ...string) (found co
 func (s *Scenario) ExpectNoWarnings() {
 	s.T.Helper()
 	if warnings := s.Warnings(); len(warnings) > 0 {
-		s.T.Fatalf("expected no Warning, got:\n%s", lines(warnings, describeEvent))
+		s.T.Fatalf("expected no Warning, got:\n%s", Lines(warnings, describeEvent))
 	}
 }
 
@@ -116,8 +116,8 @@ func (s *Scenario) Attachments() []storagev1.VolumeAttachment {
 	return slices.DeleteFunc(list.Items, func(va storagev1.VolumeAttachment) bool { return va.Spec.Attacher != s.DriverName })
 }
 
-// Leftovers describes each claim, PV, attachment and backend volume of the scenario.
-func (s *Scenario) Leftovers() (left []string) {
+// LeftObjects describes each claim, PV and attachment of the scenario.
+func (s *Scenario) LeftObjects() (left []string) {
 	s.T.Helper()
 	for _, c := range s.Claims() {
 		left = append(left, fmt.Sprintf("claim %s/%s: %s, finalizers %q", c.Namespace, c.Name, c.Status.Phase, c.Finalizers))
@@ -130,6 +130,13 @@ func (s *Scenario) Leftovers() (left []string) {
 		left = append(left, fmt.Sprintf("attachment %s on %s: deleting %t, finalizers %q, status %v", va.Name, va.Spec.NodeName,
 			va.DeletionTimestamp != nil, va.Finalizers, s.encode(&va).Object["status"]))
 	}
+	return left
+}
+
+// Leftovers is LeftObjects and each backend volume.
+func (s *Scenario) Leftovers() []string {
+	s.T.Helper()
+	left := s.LeftObjects()
 	for _, v := range s.Driver.Volumes() {
 		left = append(left, fmt.Sprintf("backend volume %s (%s), published to %q", v.ID, v.Name, v.Nodes()))
 	}

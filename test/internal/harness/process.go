@@ -57,6 +57,9 @@ func StartProcess(cmd *exec.Cmd, logPath string) (*Process, error) {
 // PID is the process ID.
 func (p *Process) PID() int { return p.cmd.Process.Pid }
 
+// Done is closed when the process has ended.
+func (p *Process) Done() <-chan struct{} { return p.done }
+
 // Running says whether the process has not ended.
 func (p *Process) Running() bool {
 	select {
@@ -85,6 +88,9 @@ func (p *Process) Wait(timeout time.Duration) (*os.ProcessState, error) {
 		return nil, fmt.Errorf("%s still runs after %s", p.cmd.Path, timeout)
 	}
 }
+
+// LogPath is the file that holds its output.
+func (p *Process) LogPath() string { return p.logPath }
 
 // Log returns the content of its log file.
 func (p *Process) Log() string {

@@ -6,9 +6,11 @@ import (
 	"flag"
 	"fmt"
 	"os"
+	"os/signal"
 	"runtime"
 	"slices"
 	"sync"
+	"syscall"
 	"testing"
 )
 
@@ -126,4 +128,26 @@ func (p *program) err() error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	return errors.Join(p.failures...)
+}
+
+// Program is the main function of a command built on the harness. Ctrl-C and SIGTERM end
+// the context. It returns the exit code.
+func Program(run func(context.Context) error) int {
+	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	defer stop()
+	if err := run(ctx); err != nil {
+		fmt.Fprintln(os.Stderr, "FAILED:", err)
+		return 1
+	}
+	return 0
+}
+
+// RunAlone is Run with a control plane of its own.
+func RunAlone(ctx context.Context, o Options, body func(T, *Cluster)) error {
+	c, err := Start(ctx, o)
+	if err != nil {
+		return err
+	}
+	defer c.Stop()
+	return Run(ctx, os.Args[0], func(t T) { body(t, c) })
 }

@@ -12,6 +12,7 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/kubernetes"
 
@@ -28,6 +29,8 @@ type Setup struct {
 	PageSize int
 	// ID and DriverName replace the generated names, which are unique.
 	ID, DriverName string
+	// NoSweep leaves the scenario's objects behind, for a control plane that ends with it.
+	NoSweep bool
 	// Quiet leaves out the logs, events and calls that a failure prints.
 	Quiet bool
 }
@@ -77,7 +80,9 @@ func (c *Cluster) Scenario(t T, setup Setup) *Scenario {
 			t.Logf("%s", s.Dump())
 		}
 		s.Driver.Heal()
-		s.sweep()
+		if !setup.NoSweep {
+			s.sweep()
+		}
 	})
 	return s
 }
@@ -113,8 +118,10 @@ func (s *Scenario) ExtraNamespace(name string) string {
 func (s *Scenario) createNamespace(name string) {
 	s.T.Helper()
 	s.Create(&corev1.Namespace{ObjectMeta: metav1.ObjectMeta{Name: name}})
-	// No pod is admitted before this account exists.
-	s.WaitExists(&corev1.ServiceAccount{ObjectMeta: metav1.ObjectMeta{Namespace: name, Name: "default"}})
+	// No pod is admitted before this account exists, so do not wait for its controller.
+	if err := s.TryCreate(&corev1.ServiceAccount{ObjectMeta: metav1.ObjectMeta{Namespace: name, Name: "default"}}); !apierrors.IsAlreadyExists(err) {
+		s.Must(err)
+	}
 }
 
 // NewSocket serves the driver on one more socket, for a replica or a node of its own.
@@ -216,13 +223,14 @@ func (s *Scenario) Dump() string {
 	for _, sidecar := range s.sidecars {
 		section(fmt.Sprintf("log of %s (running: %t)", sidecar.name, sidecar.Running()), sidecar.Log())
 	}
-	section("driver calls", lines(s.Driver.Calls(testdriver.Mutating()...), testdriver.Call.String))
-	section("events", lines(s.AllEvents(), describeEvent))
+	section("driver calls", Lines(s.Driver.Calls(testdriver.Mutating()...), testdriver.Call.String))
+	section("events", Lines(s.AllEvents(), describeEvent))
 	section("what is left", strings.Join(s.Leftovers(), "\n"))
 	return out.String()
 }
 
-func lines[E any](items []E, describe func(E) string) string {
+// Lines describes each item on a line.
+func Lines[E any](items []E, describe func(E) string) string {
 	var out strings.Builder
 	for _, item := range items {
 		out.WriteString(describe(item) + "\n")

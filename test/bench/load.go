@@ -1,0 +1,173 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/csi-outrigger/outrigger/test/internal/harness"
+	"github.com/csi-outrigger/outrigger/test/internal/testdriver"
+)
+
+// each runs a step for n items, with a few requests under way at a time.
+func (b *bench) each(ctx context.Context, n int, step func(ctx context.Context, i int) error) {
+	group, groupCtx := errgroup.WithContext(ctx)
+	group.SetLimit(16)
+	for i := 0; i < n && groupCtx.Err() == nil; i++ {
+		group.Go(func() error { return step(groupCtx, i) })
+	}
+	b.s.Must(group.Wait())
+	b.s.Must(context.Cause(ctx))
+}
+
+// phase is one step of a lifecycle: a request, and the wait for its outcome.
+type phase struct {
+	name           string
+	request, await func(ctx context.Context, i int) error
+}
+
+// lifecycle returns the phases for n volumes.
+func (t *trial) lifecycle(n int) []phase {
+	s, create, remove := t.s, metav1.CreateOptions{}, metav1.DeleteOptions{}
+	claims, attachments := s.Client.CoreV1().PersistentVolumeClaims(s.Namespace), s.Client.StorageV1().VolumeAttachments()
+	names, pvs, vas := make([]string, n), make([]*corev1.PersistentVolume, n), make([]string, n)
+	provision := phase{"provision", func(ctx context.Context, i int) error {
+		claim := s.NewClaim("", t.class)
+		claim.GenerateName = fmt.Sprintf("data-%d-", i)
+		claim, err := claims.Create(ctx, claim, create)
+		names[i] = claim.GetName()
+		return err
+	}, func(ctx context.Context, i int) error {
+		claim, err := t.claims.Await(ctx, names[i], harness.IsBound)
+		if err == nil {
+			pvs[i], err = t.pvs.Await(ctx, claim.Spec.VolumeName, nil)
+		}
+		return err
+	}}
+	attach := phase{"attach", func(ctx context.Context, i int) error {
+		va := s.NewAttachment(pvs[i], t.workers[i%len(t.workers)])
+		vas[i] = va.Name
+		_, err := attachments.Create(ctx, va, create)
+		return err
+	}, func(ctx context.Context, i int) error {
+		_, err := t.attachments.Await(ctx, vas[i], harness.IsAttached)
+		return err
+	}}
+	detach := phase{"detach",
+		func(ctx context.Context, i int) error { return attachments.Delete(ctx, vas[i], remove) },
+		func(ctx context.Context, i int) error { return t.attachments.AwaitGone(ctx, vas[i]) }}
+	release := phase{"delete",
+		func(ctx context.Context, i int) error { return claims.Delete(ctx, names[i], remove) },
+		func(ctx context.Context, i int) error { return t.pvs.AwaitGone(ctx, pvs[i].Name) }}
+	if t.scenario.capabilities&testdriver.CapPublish == 0 {
+		return []phase{provision, release}
+	}
+	return []phase{provision, attach, detach, release}
+}
+
+// cycle takes n volumes through each phase together, and returns how long each took.
+func (t *trial) cycle(n int) (took []measured) {
+	for _, p := range t.lifecycle(n) {
+		start := time.Now()
+		t.each(t.ctx, n, p.request)
+		t.each(t.ctx, n, p.await)
+		took = append(took, measured{p.name, time.Since(start).Seconds()})
+	}
+	if left := t.s.Driver.Volumes(); len(left) > 0 {
+		t.s.T.Fatalf("%s left %d volumes in the backend", t.result.Contender, len(left))
+	}
+	return took
+}
+
+// warmUp starts the contender and takes one volume through, which shows that all its roles work.
+func (t *trial) warmUp() {
+	t.launch()
+	t.cycle(1)
+}
+
+// finish records the costs of n volumes and the warm-up's.
+func (t *trial) finish(n int) {
+	// Events are sent in the background.
+	t.wait(time.Second)
+	cpu, volumes := t.stop(), float64(n+1)
+	requests, _ := t.requests()
+	t.record("CPU per volume (ms)", 1000*cpu.Seconds()/volumes)
+	t.record("API requests per volume", requests/volumes)
+	t.record("driver calls per volume", float64(t.s.Driver.Count(testdriver.Mutating()...)-t.callsBefore)/volumes)
+}
+
+func (t *trial) burst(n int) {
+	t.warmUp()
+	start := time.Now()
+	phases := t.cycle(n)
+	t.record("time (s)", time.Since(start).Seconds())
+	for _, p := range phases {
+		t.record(partPrefix+p.Name+" (s)", p.Value)
+	}
+	t.finish(n)
+}
+
+func (t *trial) single() {
+	t.warmUp()
+	var names []string
+	samples := map[string][]float64{}
+	for range t.few {
+		names = nil
+		for _, p := range t.cycle(1) {
+			names, samples[p.Name] = append(names, p.Name), append(samples[p.Name], 1000*p.Value)
+		}
+		// Alone means that the last volume's tail is over too.
+		t.wait(100 * time.Millisecond)
+	}
+	for _, name := range names {
+		t.record(name+", median (ms)", quantile(samples[name], 0.5))
+		t.record(name+", 99th percentile (ms)", quantile(samples[name], 0.99))
+	}
+	t.finish(t.few)
+}
+
+func (t *trial) idleHour() {
+	t.warmUp()
+	t.wait(3 * time.Second)
+	t.markAudit()
+	t.wait(t.idle)
+	other, leases := t.requests()
+	t.record("Lease requests per hour", leases/t.idle.Hours())
+	t.record("other API requests per hour", other/t.idle.Hours())
+	t.stop()
+}
+
+func (t *trial) memory() {
+	t.warmUp()
+	t.record("memory before (MiB)", t.memoryMiB("VmRSS"))
+	t.cycle(t.volumes)
+	t.wait(t.rest)
+	t.record("memory after a rest (MiB)", t.memoryMiB("VmRSS"))
+	t.stop()
+}
+
+func (t *trial) footprint() {
+	s := t.s
+	claim := s.Claim(fmt.Sprintf("%s-%d", t.result.Contender, t.result.Repeat), t.class)
+	s.WaitEvent(claim, "ExternalProvisioning")
+	watch, err := s.Client.CoreV1().PersistentVolumes().Watch(t.ctx, metav1.ListOptions{FieldSelector: "metadata.name=pvc-" + string(claim.UID), ResourceVersion: "0"})
+	s.Must(err)
+	defer watch.Stop()
+
+	start := time.Now()
+	t.launch()
+	if _, ok := (<-watch.ResultChan()).Object.(*corev1.PersistentVolume); !ok {
+		s.T.Fatalf("no PV appeared: %v", context.Cause(t.ctx))
+	}
+	t.record("time to the first volume (s)", time.Since(start).Seconds())
+	t.wait(t.hold - time.Since(start))
+	t.record("memory at the end (MiB)", t.memoryMiB("VmRSS"))
+	t.record("CPU (s)", t.stop().Seconds())
+	requests, _ := t.requests()
+	t.record("API requests", requests)
+	s.WaitBound(claim)
+}

@@ -1,0 +1,89 @@
+// Command bench measures the built sidecar on a real control plane and, with PEER_BIN,
+// upstream's pair in turns with it. It writes results.json, results.md and chart.svg.
+package main
+
+import (
+	"context"
+	"errors"
+	"flag"
+	"fmt"
+	"maps"
+	"os"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/csi-outrigger/outrigger/test/internal/harness"
+)
+
+type config struct {
+	scenarios, contenders, args, out, profiles string
+	repeats, volumes, few, seeded, nodes       int
+	hold, idle, rest, slowCall                 time.Duration
+	election                                   bool
+}
+
+func parseFlags(args []string) config {
+	var c config
+	flags := flag.NewFlagSet("bench", flag.ExitOnError)
+	flags.StringVar(&c.scenarios, "scenarios", "burst,footprint", `a comma list, or "all", of: `+strings.Join(scenarioNames(), ", "))
+	flags.StringVar(&c.contenders, "contenders", "", "a comma list of outrigger, tuned and default (both upstream); by default Outrigger and, with PEER_BIN, the scenario's rival")
+	flags.IntVar(&c.repeats, "repeats", 3, "runs of each contender in each scenario")
+	flags.IntVar(&c.volumes, "volumes", 500, "volumes in burst, no-attach and memory")
+	flags.IntVar(&c.few, "few", 100, "volumes in single, slow and default-flags")
+	flags.IntVar(&c.seeded, "seeded", 10000, "volumes in footprint and foreign")
+	flags.IntVar(&c.nodes, "nodes", 1000, "nodes in footprint and foreign")
+	flags.DurationVar(&c.hold, "hold", 20*time.Second, "how long footprint and foreign run")
+	flags.DurationVar(&c.idle, "idle", time.Minute, "how long idle runs")
+	flags.DurationVar(&c.rest, "rest", 3*time.Minute, "how long memory waits after its burst")
+	flags.DurationVar(&c.slowCall, "slow-call", 2*time.Second, "how long a call takes in slow")
+	flags.BoolVar(&c.election, "election", true, "pass --leader-election to every contender")
+	flags.StringVar(&c.args, "args", "", "more flags for Outrigger, separated by spaces")
+	flags.StringVar(&c.out, "out", "dist/bench", "the folder for the results")
+	flags.StringVar(&c.profiles, "profiles", "", "a folder for Outrigger's CPU and heap profiles; taking them costs it a little")
+	_ = flags.Parse(args) // It exits on an error.
+	return c
+}
+
+func main() {
+	cfg := parseFlags(os.Args[1:])
+	os.Exit(harness.Program(func(ctx context.Context) error {
+		results, err := measure(ctx, cfg)
+		if len(results.Runs) == 0 {
+			return err
+		}
+		// What was measured before a failure is still worth having.
+		fmt.Print(results.markdown())
+		return errors.Join(err, results.save(cfg.out))
+	}))
+}
+
+func measure(ctx context.Context, cfg config) (*results, error) {
+	all := newResults()
+	names := strings.Split(cfg.scenarios, ",")
+	if cfg.scenarios == "all" {
+		names = scenarioNames()
+	}
+	if min(cfg.repeats, cfg.volumes, cfg.few, cfg.seeded, cfg.nodes) < 1 || cfg.idle <= 0 {
+		return all, errors.New("-repeats, -idle and every size must be positive")
+	}
+	var benches []*bench
+	for _, name := range names {
+		b, err := newBench(cfg, name)
+		if err != nil {
+			return all, err
+		}
+		benches = append(benches, b)
+	}
+	for _, b := range benches {
+		err := harness.RunAlone(ctx, harness.Options{Audit: true, NoControllers: true}, func(t harness.T, c *harness.Cluster) {
+			b.run(t, c, all)
+		})
+		if err != nil {
+			return all, fmt.Errorf("%s: %w", b.name, err)
+		}
+	}
+	return all, nil
+}
+
+func scenarioNames() []string { return slices.Sorted(maps.Keys(scenarios())) }

@@ -1,0 +1,265 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"slices"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	storagev1 "k8s.io/api/storage/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/csi-outrigger/outrigger/pkg/wellknown"
+	"github.com/csi-outrigger/outrigger/test/internal/harness"
+)
+
+// fate is what happens to a claim while its volume is being made. It starts the claim's name.
+type fate string
+
+const (
+	ordinary  fate = "ordinary"
+	abandoned fate = "abandoned"
+	recreated fate = "recreated"
+	moved     fate = "moved"
+)
+
+// life is one claim's way from creation to deletion. It runs beside many others, so it
+// uses the API client and the watches, and never a method that fails the test.
+type life struct {
+	*world
+	ctx  context.Context
+	dice *rand.Rand
+
+	claim *corev1.PersistentVolumeClaim
+	pv    *corev1.PersistentVolume
+}
+
+func (w *world) live(ctx context.Context, i int) {
+	ctx, cancel := context.WithTimeoutCause(ctx, w.patience, errors.New("out of patience"))
+	defer cancel()
+	l := &life{world: w, ctx: ctx, dice: w.random(i)}
+	// Every batch of the run needs an abandoned claim for a kill to aim at.
+	f := abandoned
+	if i%5 != 0 {
+		f = []fate{recreated, moved, ordinary}[min(l.dice.IntN(16), 2)]
+	}
+	if err := l.run(f, fmt.Sprintf("%s-%d", f, i)); err != nil {
+		w.report.problem(stuck, "claim %s (%s): %v", l.claim.Name, l.claim.UID, err)
+	}
+	w.report.add("lifecycles", 1)
+	w.report.add("lifecycles: "+string(f), 1)
+}
+
+func (l *life) chance(p float64) bool { return l.dice.Float64() < p }
+func (l *life) node() *corev1.Node    { return l.nodes[l.dice.IntN(len(l.nodes))] }
+
+func (l *life) run(f fate, name string) error {
+	switch {
+	case f == abandoned && l.chance(0.3):
+		l.claim = l.s.NewClaim(name, l.changing)
+	case f == moved || l.chance(0.4):
+		l.claim = l.s.NewClaim(name, l.late, harness.OnNode(l.node()))
+	default:
+		l.claim = l.s.NewClaim(name, l.immediate)
+	}
+	if err := l.begin(f); err != nil || f == abandoned {
+		return err
+	}
+	bound, err := l.claims.Await(l.ctx, name, func(c *corev1.PersistentVolumeClaim) bool { return c.UID == l.claim.UID && harness.IsBound(c) })
+	if err != nil {
+		return err
+	}
+	if l.pv, err = l.pvs.Await(l.ctx, bound.Spec.VolumeName, nil); err != nil {
+		return err
+	}
+	switch use := l.dice.IntN(20); {
+	case use < 5:
+		err = l.useInPods()
+	case use < 12:
+		err = l.attachByHand()
+	case use < 13:
+		// Its source goes while it may still be in doubt.
+		clone := &life{world: l.world, ctx: l.ctx, dice: l.dice, claim: l.s.NewClaim("clone-of-"+name, l.immediate, harness.CloneOf(l.claim))}
+		l.report.add("clones", 1)
+		err = clone.begin(abandoned)
+	case use < 14:
+		return l.endWhileAttached()
+	}
+	if err != nil {
+		return err
+	}
+	return l.end()
+}
+
+// begin creates the claim, and lets its fate strike about when the driver is asked for the volume.
+func (l *life) begin(f fate) error {
+	claims := l.s.Client.CoreV1().PersistentVolumeClaims(l.s.Namespace)
+	asked, notify := context.WithTimeout(l.ctx, 5*l.lease)
+	defer notify()
+	l.onCreate.Store(l.claim.Name, notify)
+	defer l.onCreate.Delete(l.claim.Name)
+	template := l.claim
+	create := func() error {
+		created, err := claims.Create(l.ctx, template, metav1.CreateOptions{})
+		if err == nil {
+			l.claim = created
+			_, err = l.claims.Await(l.ctx, created.Name, nil)
+		}
+		return err
+	}
+	if err := create(); err != nil || f == ordinary {
+		return err
+	}
+	if l.chance(0.9) {
+		<-asked.Done()
+	}
+	sleep(l.ctx, l.dice, 100*time.Millisecond)
+
+	if f == moved {
+		patch := fmt.Appendf(nil, `{"metadata":{"annotations":{%q:%q}}}`, wellknown.AnnSelectedNode, l.node().Name)
+		_, err := claims.Patch(l.ctx, l.claim.Name, types.MergePatchType, patch, metav1.PatchOptions{})
+		return err
+	}
+	if err := l.deleteClaim(); err != nil || f == abandoned {
+		return err
+	}
+	if err := l.claims.AwaitGone(l.ctx, l.claim.Name); err != nil {
+		return err
+	}
+	return create()
+}
+
+func (l *life) deleteClaim() error {
+	return l.s.Client.CoreV1().PersistentVolumeClaims(l.s.Namespace).Delete(l.ctx, l.claim.Name, metav1.DeleteOptions{})
+}
+
+// useInPods leaves attaching to the attach-detach controller. A second pod follows the first at
+// once, on another node.
+func (l *life) useInPods() error {
+	pods := l.s.Client.CoreV1().Pods(l.s.Namespace)
+	var va *storagev1.VolumeAttachment
+	for i, n := range l.dice.Perm(len(l.nodes))[:1+l.dice.IntN(2)] {
+		pod, err := pods.Create(l.ctx, l.s.NewPod(fmt.Sprintf("%s-%d", l.claim.Name, i), l.nodes[n], l.claim), metav1.CreateOptions{})
+		if err != nil {
+			return err
+		}
+		l.report.add("pods", 1)
+		va = l.s.NewAttachment(l.pv, l.nodes[n])
+		if err := l.awaitAttached(va, l.nodes[n]); err != nil {
+			return err
+		}
+		if err := pods.Delete(l.ctx, pod.Name, metav1.DeleteOptions{}); err != nil {
+			return err
+		}
+	}
+	return l.attachments.AwaitGone(l.ctx, va.Name)
+}
+
+// attachByHand does what the attach-detach controller never does: it may detach before the attach has ended.
+func (l *life) attachByHand() error {
+	for range 1 + l.dice.IntN(2) {
+		va, err := l.attach(l.chance(0.6))
+		if err != nil {
+			return err
+		}
+		if err := l.detach(va); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (l *life) attach(wait bool) (*storagev1.VolumeAttachment, error) {
+	node := l.node()
+	va, err := l.s.Client.StorageV1().VolumeAttachments().Create(l.ctx, l.s.NewAttachment(l.pv, node), metav1.CreateOptions{})
+	if err != nil {
+		return nil, err
+	}
+	l.report.add("attachments made by hand", 1)
+	if wait {
+		return va, l.awaitAttached(va, node)
+	}
+	_, err = l.attachments.Await(l.ctx, va.Name, nil)
+	sleep(l.ctx, l.dice, l.timeout()/2)
+	return va, err
+}
+
+func (l *life) awaitAttached(va *storagev1.VolumeAttachment, node *corev1.Node) error {
+	if _, err := l.attachments.Await(l.ctx, va.Name, harness.IsAttached); err != nil {
+		return err
+	}
+	sleep(l.ctx, l.dice, l.timeout()/2)
+	if nodes := l.s.Driver.PublishedTo(l.handle()); !slices.Contains(nodes, harness.NodeID(node)) {
+		l.report.problem(unsafe, "%s counts as attached to %s, but is published to %q", l.handle(), node.Name, nodes)
+	}
+	return nil
+}
+
+func (l *life) detach(va *storagev1.VolumeAttachment) error {
+	if err := l.s.Client.StorageV1().VolumeAttachments().Delete(l.ctx, va.Name, metav1.DeleteOptions{}); err != nil {
+		return err
+	}
+	return l.attachments.AwaitGone(l.ctx, va.Name)
+}
+
+func (l *life) handle() string { return l.pv.Spec.CSI.VolumeHandle }
+
+func (l *life) endWhileAttached() error {
+	va, err := l.attach(true)
+	if err != nil {
+		return err
+	}
+	l.report.add("endings: claim deleted while attached", 1)
+	if err := l.deleteClaim(); err != nil {
+		return err
+	}
+	l.linger("attached")
+	if err := l.detach(va); err != nil {
+		return err
+	}
+	return l.pvs.AwaitGone(l.ctx, l.pv.Name)
+}
+
+// linger gives a wrong deletion time to happen.
+func (l *life) linger(why string) {
+	sleep(l.ctx, l.dice, l.lease)
+	l.expectVolume(l.handle(), why)
+}
+
+func (l *life) end() error {
+	l.expectVolume(l.handle(), "bound")
+	deletePV := func() error {
+		return l.s.Client.CoreV1().PersistentVolumes().Delete(l.ctx, l.pv.Name, metav1.DeleteOptions{})
+	}
+	policy := func(p corev1.PersistentVolumeReclaimPolicy) func() error {
+		return func() error {
+			patch := fmt.Appendf(nil, `{"spec":{"persistentVolumeReclaimPolicy":%q}}`, p)
+			_, err := l.s.Client.CoreV1().PersistentVolumes().Patch(l.ctx, l.pv.Name, types.MergePatchType, patch, metav1.PatchOptions{})
+			return err
+		}
+	}
+	linger := func(why string) func() error { return func() error { l.linger(why); return nil } }
+	retain, release := policy(corev1.PersistentVolumeReclaimRetain), policy(corev1.PersistentVolumeReclaimDelete)
+
+	ending, steps := "claim deleted", []func() error{l.deleteClaim}
+	switch l.dice.IntN(15) {
+	case 0:
+		ending, steps = "PV deleted first", []func() error{deletePV, linger("bound"), l.deleteClaim}
+	case 1:
+		ending, steps = "retained for a while", []func() error{retain, l.deleteClaim, linger("retained"), release}
+	case 2:
+		l.kept.Store(l.handle(), true)
+		ending, steps = "retained for good", []func() error{retain, l.deleteClaim, deletePV}
+	}
+	l.report.add("endings: "+ending, 1)
+	for _, step := range steps {
+		if err := step(); err != nil {
+			return err
+		}
+	}
+	return l.pvs.AwaitGone(l.ctx, l.pv.Name)
+}

@@ -1,0 +1,54 @@
+// Command chaos takes random volumes through their lives under two replicas of the sidecar,
+// while it kills and pauses them and makes the driver and the API server misbehave.
+// It fails if a volume is leaked, lost or stuck.
+package main
+
+import (
+	"context"
+	"errors"
+	"flag"
+	"fmt"
+	"os"
+	"time"
+
+	"github.com/csi-outrigger/outrigger/test/internal/harness"
+)
+
+type config struct {
+	seed                       uint64
+	lifecycles, kills, workers int
+	journal, logs              string
+	// lease scales every other interval of the run.
+	lease, patience time.Duration
+}
+
+func defaults() config {
+	return config{lifecycles: 500, kills: 20, workers: 100, journal: "required", lease: 2 * time.Second, patience: 2 * time.Minute}
+}
+
+func main() {
+	cfg := defaults()
+	flag.Uint64Var(&cfg.seed, "seed", uint64(time.Now().Unix()), "seed of every random choice")
+	flag.IntVar(&cfg.lifecycles, "lifecycles", cfg.lifecycles, "number of lifecycles")
+	flag.IntVar(&cfg.kills, "kills", cfg.kills, "number of SIGKILLs, spread over the lifecycles")
+	flag.IntVar(&cfg.workers, "workers", cfg.workers, "lifecycles under way at one time")
+	flag.StringVar(&cfg.journal, "journal", cfg.journal, "the sidecar's --journal; with off the run should report leaks")
+	flag.DurationVar(&cfg.lease, "lease", cfg.lease, "the lease duration, in whole seconds; timeouts follow from it")
+	flag.DurationVar(&cfg.patience, "patience", cfg.patience, "how long a lifecycle may take before it counts as stuck")
+	flag.StringVar(&cfg.logs, "logs", "", "a folder for the sidecars' logs, the driver's calls and the API writes")
+	flag.Parse()
+
+	os.Exit(harness.Program(func(ctx context.Context) error {
+		if cfg.lifecycles < 1 || cfg.workers < 1 || cfg.kills < 0 || cfg.kills > cfg.lifecycles || cfg.lease < time.Second {
+			return errors.New("-lifecycles and -workers must be positive, -kills between 0 and -lifecycles, and -lease at least 1s")
+		}
+		fmt.Printf("seed %d: %d lifecycles, %d kills, journal %s\n", cfg.seed, cfg.lifecycles, cfg.kills, cfg.journal)
+		return harness.RunAlone(ctx, harness.Options{BinderSync: 5 * time.Second}, func(t harness.T, c *harness.Cluster) {
+			report := run(t, c, cfg)
+			fmt.Print(report)
+			if !report.clean() {
+				t.Errorf("seed %d: the run was not clean; -logs keeps the evidence", cfg.seed)
+			}
+		})
+	}))
+}

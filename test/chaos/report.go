@@ -1,0 +1,61 @@
+package main
+
+import (
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+)
+
+// The kinds of problem.
+const (
+	leaked = "leaked" // a backend volume that nothing refers to
+	lost   = "lost"   // a bound or retained volume that was deleted
+	stuck  = "stuck"  // a step that did not finish, or an object that stayed
+	unsafe = "unsafe" // a second publish of a single-node volume, a delete of a published one, or a false "attached"
+	exited = "exited" // a sidecar that ended or panicked by itself
+)
+
+// report is what a run did and found.
+type report struct {
+	seed uint64
+	took time.Duration
+
+	mu       sync.Mutex
+	counts   map[string]int
+	problems map[string][]string
+}
+
+func (r *report) add(what string, n int) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.counts[what] += n
+}
+
+func (r *report) problem(kind, format string, args ...any) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.problems[kind] = append(r.problems[kind], time.Now().Format("15:04:05.000 ")+fmt.Sprintf(format, args...))
+}
+
+func (r *report) clean() bool { return len(r.problems) == 0 }
+
+func (r *report) String() string {
+	const shown = 10
+	var out strings.Builder
+	fmt.Fprintf(&out, "seed %d, %s\n", r.seed, r.took.Round(time.Second))
+	for _, what := range slices.Sorted(maps.Keys(r.counts)) {
+		fmt.Fprintf(&out, "%7d %s\n", r.counts[what], what)
+	}
+	out.WriteString("result\n")
+	for _, kind := range []string{leaked, lost, stuck, unsafe, exited} {
+		found := r.problems[kind]
+		fmt.Fprintf(&out, "%7d %s\n", len(found), kind)
+		for _, problem := range found[:min(len(found), shown)] {
+			fmt.Fprintf(&out, "          %s\n", problem)
+		}
+	}
+	return out.String()
+}

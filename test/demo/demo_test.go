@@ -1,0 +1,9 @@
+package main
+
+import "testing"
+
+func TestEveryStepOfTheDemoHappens(t *testing.T) {
+	if err := run(t.Context(), t.Output(), false); err != nil {
+		t.Fatal(err)
+	}
+}

@@ -135,6 +135,11 @@ func String(value string) *yaml.Node {
 	return n
 }
 
+// Number makes an integer from its digits.
+func Number(digits string) *yaml.Node {
+	return &yaml.Node{Kind: yaml.ScalarNode, Tag: "!!int", Value: digits}
+}
+
 // List makes a sequence, or nil if it would be empty.
 func List(items ...*yaml.Node) *yaml.Node {
 	if len(items) == 0 {

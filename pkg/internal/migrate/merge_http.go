@@ -74,7 +74,7 @@ func retarget(probe *yaml.Node, kept, gone *sidecar) *yaml.Node {
 	}
 	probe = manifest.Copy(probe)
 	if action := cmp.Or(manifest.Get(probe, "httpGet"), manifest.Get(probe, "tcpSocket")); action != nil {
-		manifest.Set(action, "port", &yaml.Node{Kind: yaml.ScalarNode, Tag: "!!int", Value: kept.port()})
+		manifest.Set(action, "port", manifest.Number(kept.port()))
 		if manifest.Text(action, "path") == cmp.Or(gone.value("metrics-path"), "/metrics") {
 			manifest.Set(action, "path", manifest.String(cmp.Or(kept.value("metrics-path"), "/metrics")))
 		}

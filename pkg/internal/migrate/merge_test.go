@@ -99,13 +99,18 @@ func TestTheContainerHasWhatBothNeeded(t *testing.T) {
 			"", "env: [{name: M, valueFrom: {resourceFieldRef: {containerName: att, resource: limits.memory}}}]",
 			"env: [{name: M, valueFrom: {resourceFieldRef: {resource: limits.memory}}}]",
 		},
-		"no probe that needs a shell": {"livenessProbe: {exec: {command: [sh]}}", "imagePullPolicy: Always", "imagePullPolicy: Always"},
+		"a user of its own":               {"securityContext: {runAsUser: 7}", "securityContext: {runAsUser: 7}", "securityContext: {runAsUser: 7}"},
+		"no root where root is ruled out": {"securityContext: {runAsNonRoot: true}", "securityContext: {runAsNonRoot: true}", "securityContext: {runAsNonRoot: true}"},
+		"no probe that needs a shell":     {"livenessProbe: {exec: {command: [sh]}}", "imagePullPolicy: Always", "imagePullPolicy: Always"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			got, _ := merged(t, tc.provisioner, tc.attacher)
 			want := corev1.Container{Name: "outrigger", Image: options().Image, Args: []string{"--controllers=provisioner,attacher"}}
 			if err := yaml.UnmarshalStrict([]byte("{"+tc.want+"}"), &want); err != nil {
 				t.Fatal(err)
+			}
+			if want.SecurityContext == nil {
+				want.SecurityContext = &corev1.SecurityContext{RunAsUser: new(int64(0))}
 			}
 			same(t, []corev1.Container{want}, got)
 		})

@@ -99,6 +99,7 @@ func readSidecar(w *workload, container *yaml.Node, role string) (*sidecar, erro
 	}
 	s.pinOldDefaults()
 	s.dropExecs()
+	s.keepUser(w)
 	if config := s.env["KUBECONFIG"]; !s.provisions() && config != "" && config != s.value("kubeconfig") {
 		s.notef("it ignored $KUBECONFIG, but Outrigger obeys it; remove the variable unless you mean that.")
 	}
@@ -180,4 +181,21 @@ func (s *sidecar) dropExecs() {
 			}
 		}
 	}
+}
+
+// keepUser keeps the sidecar root, as upstream's images are. Outrigger's is not, and could not open a root-owned socket.
+func (s *sidecar) keepUser(w *workload) {
+	setting := func(key string) string {
+		return cmp.Or(manifest.Text(s.node, "securityContext", key), manifest.Text(w.pod, "spec", "securityContext", key))
+	}
+	if setting("runAsUser") != "" || setting("runAsNonRoot") == "true" {
+		return
+	}
+	context := manifest.Get(s.node, "securityContext")
+	if len(manifest.Keys(context)) == 0 {
+		context = &yaml.Node{Kind: yaml.MappingNode}
+	}
+	manifest.Set(context, "runAsUser", manifest.Number("0"))
+	manifest.Set(s.node, "securityContext", context)
+	s.notes = append(s.notes, "set runAsUser: 0, the user of upstream's images, so that the driver's socket still opens.")
 }

@@ -55,6 +55,8 @@ spec:
           volumeMounts:
             - name: socket
               mountPath: /csi
+          securityContext:
+            runAsUser: 0
           livenessProbe:
             httpGet: {path: /healthz/leader-election, port: 8080}
 

@@ -11,7 +11,6 @@ import (
 	"regexp"
 
 	"github.com/spf13/cobra"
-	"k8s.io/cli-runtime/pkg/printers"
 
 	"github.com/csi-outrigger/outrigger/pkg/internal/manifest"
 	"github.com/csi-outrigger/outrigger/pkg/internal/migrate"
@@ -61,7 +60,7 @@ output and the notes to standard error. No cluster is contacted.`,
 				return err
 			}
 			for _, note := range result.Notes {
-				fmt.Fprintln(cmd.ErrOrStderr(), printers.EscapeTerminal(note))
+				fmt.Fprintln(cmd.ErrOrStderr(), printable(note))
 			}
 			if !inPlace {
 				_, err = cmd.OutOrStdout().Write(result.Output)

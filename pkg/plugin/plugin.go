@@ -10,6 +10,9 @@ import (
 
 	"github.com/spf13/cobra"
 	"k8s.io/cli-runtime/pkg/genericclioptions"
+	"k8s.io/client-go/rest"
+
+	"github.com/csi-outrigger/outrigger/pkg/internal/survey"
 )
 
 // Exit codes.
@@ -40,7 +43,8 @@ func Run(ctx context.Context, version string, args []string, stdin io.Reader, st
 		SilenceErrors: true,
 	}
 	s.kube.AddFlags(root.PersistentFlags())
-	root.AddCommand(s.migrateCommand())
+	s.completeFlags(root)
+	root.AddCommand(s.explainCommand(), s.statusCommand(), s.restoreCommand(), s.migrateCommand())
 	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
 		return fmt.Errorf("%w; see `%s --help`", err, cmd.CommandPath())
 	})
@@ -57,4 +61,24 @@ func Run(ctx context.Context, version string, args []string, stdin io.Reader, st
 		return exitFailed
 	}
 	return s.exit
+}
+
+func (s *session) config() (*rest.Config, error) {
+	config, err := s.kube.ToRESTConfig()
+	if err != nil {
+		return nil, err
+	}
+	// Requests go one at a time, so a rate limit would only add waiting.
+	config.QPS = -1
+	config.UserAgent = "kubectl-outrigger/" + s.version
+	config.WarningHandler = rest.NoWarnings{}
+	return config, nil
+}
+
+func (s *session) survey() (*survey.Survey, error) {
+	config, err := s.config()
+	if err != nil {
+		return nil, err
+	}
+	return survey.New(config)
 }

@@ -1,0 +1,93 @@
+package diagnose
+
+import (
+	"cmp"
+	"slices"
+
+	corev1 "k8s.io/api/core/v1"
+	storagev1 "k8s.io/api/storage/v1"
+
+	"github.com/csi-outrigger/outrigger/pkg/wellknown"
+)
+
+func attachmentState(va *storagev1.VolumeAttachment) string {
+	switch {
+	case va.DeletionTimestamp != nil:
+		return "Detaching"
+	case va.Status.Attached:
+		return "Attached"
+	}
+	return "Attaching"
+}
+
+func (v *view) attachedNodes(pv *corev1.PersistentVolume) string {
+	var nodes []string
+	for _, va := range v.attachments[pv.Name] {
+		nodes = append(nodes, va.Spec.NodeName)
+	}
+	return names(nodes)
+}
+
+// attachment diagnoses a VolumeAttachment. Its PV is nil if that is gone or inline.
+func (w *walk) attachment(va *storagev1.VolumeAttachment, pv *corev1.PersistentVolume) {
+	w.step("attachment", va.Name, "%s, node %s", attachmentState(va), va.Spec.NodeName)
+	var secret *corev1.SecretReference
+	if pv != nil && pv.Spec.CSI != nil {
+		secret = pv.Spec.CSI.ControllerPublishSecretRef
+	}
+	if va.DeletionTimestamp != nil {
+		w.detaching(va, secret)
+	} else if !va.Status.Attached {
+		w.attaching(va, secret)
+	}
+}
+
+func (w *walk) attaching(va *storagev1.VolumeAttachment, secret *corev1.SecretReference) {
+	failed := cmp.Or(va.Status.AttachError, &storagev1.VolumeError{})
+	e := w.latest(va, wellknown.ReasonAttaching, wellknown.ReasonAttachFailed)
+	switch {
+	case w.controller(wellknown.RoleAttacher, va.Spec.Attacher, cmp.Or(when(e), failed.Time.Time), cmp.Or(message(e), failed.Message)):
+	case w.unusableNode(va.Spec.NodeName, va.Spec.Attacher):
+	case w.missingSecret(secret, "attach the volume"):
+	default:
+		if !w.progress("AttachFailed", "Attaching to "+va.Spec.NodeName+" failed", e, failed) {
+			w.silence(va.CreationTimestamp.Time, "attach the volume to "+va.Spec.NodeName, va.Spec.Attacher)
+		}
+	}
+}
+
+func (w *walk) detaching(va *storagev1.VolumeAttachment, secret *corev1.SecretReference) {
+	w.node(va.Spec.NodeName)
+	own := wellknown.AttacherFinalizer(va.Spec.Attacher)
+	for _, finalizer := range va.Finalizers {
+		if finalizer != own {
+			w.foreignFinalizer(va, "attachment", finalizer)
+		}
+	}
+	failed := cmp.Or(va.Status.DetachError, &storagev1.VolumeError{})
+	e := w.latest(va, wellknown.ReasonDetaching, wellknown.ReasonDetachFailed)
+	switch {
+	case !slices.Contains(va.Finalizers, own):
+	case w.controller(wellknown.RoleAttacher, va.Spec.Attacher, cmp.Or(when(e), failed.Time.Time), cmp.Or(message(e), failed.Message)):
+	case w.missingSecret(secret, "detach the volume"):
+	default:
+		if !w.progress("DetachFailed", "Detaching from "+va.Spec.NodeName+" failed", e, failed) {
+			w.silence(va.DeletionTimestamp.Time, "detach the volume from "+va.Spec.NodeName, va.Spec.Attacher)
+		}
+	}
+}
+
+// progress reports the attacher's latest word, if it has said any. Only Outrigger sends events.
+func (w *walk) progress(code, what string, e *corev1.Event, failed *storagev1.VolumeError) bool {
+	switch {
+	case e != nil && e.Type == corev1.EventTypeWarning && !failed.Time.After(when(e).Add(patience)):
+		w.failure(code, what, e.Message)
+	case failed.Message != "":
+		w.failure(code, what, failed.Message)
+	case e != nil:
+		w.find(Waiting, "InProgress", sentence(e.Message), "")
+	default:
+		return false
+	}
+	return true
+}

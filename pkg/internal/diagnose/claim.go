@@ -1,0 +1,249 @@
+package diagnose
+
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"regexp"
+	"slices"
+	"strings"
+
+	corev1 "k8s.io/api/core/v1"
+	storagev1 "k8s.io/api/storage/v1"
+	"k8s.io/component-helpers/storage/volume"
+	"k8s.io/utils/ptr"
+
+	"github.com/csi-outrigger/outrigger/pkg/internal/translate"
+	"github.com/csi-outrigger/outrigger/pkg/wellknown"
+)
+
+// claim diagnoses a claim for the given pods that use it.
+func (w *walk) claim(c *corev1.PersistentVolumeClaim, pods []*corev1.Pod) {
+	name := c.Namespace + "/" + c.Name
+	switch {
+	case c.DeletionTimestamp != nil:
+		w.step("claim", name, "Terminating for %s", w.age(c.DeletionTimestamp.Time))
+		w.claimFinalizers(c)
+	case c.Status.Phase == corev1.ClaimPending:
+		w.step("claim", name, "Pending for %s", w.age(c.CreationTimestamp.Time))
+	default:
+		w.step("claim", name, "%s", c.Status.Phase)
+	}
+	if c.Spec.VolumeName != "" {
+		w.namedVolume(c, pods)
+	} else if c.DeletionTimestamp == nil {
+		if class := w.class(c); class != nil {
+			w.provisioning(c, class, pods)
+		}
+	}
+}
+
+func (w *walk) namedVolume(c *corev1.PersistentVolumeClaim, pods []*corev1.Pod) {
+	pv, gone := lookUp(w.view, w.volumes, c.Spec.VolumeName, Ref{Kind: Volumes, Name: c.Spec.VolumeName})
+	switch {
+	case gone:
+		w.find(Stuck, "VolumeMissing", fmt.Sprintf("The claim's PV %s does not exist.", c.Spec.VolumeName),
+			"If the volume is still in the backend, create a PV of that name for it. Otherwise delete the claim.")
+	case pv != nil && pv.Spec.ClaimRef != nil && !volume.IsVolumeBoundToClaim(pv, c):
+		w.volumeStep(pv)
+		fix := "Recreate the claim with another volumeName, or with none."
+		if _, trashed := DeleteAt(pv); trashed {
+			fix = "Delete this claim, then: kubectl outrigger restore " + pv.Name
+		}
+		w.find(Stuck, "VolumeTaken", fmt.Sprintf("The PV %s is reserved for another claim, %s/%s with UID %s.", pv.Name, pv.Spec.ClaimRef.Namespace, pv.Spec.ClaimRef.Name, cmp.Or(pv.Spec.ClaimRef.UID, "unset")), fix)
+	case c.Status.Phase == corev1.ClaimPending:
+		if e := w.latest(c, "VolumeMismatch", "FailedBinding"); e != nil {
+			w.find(Stuck, "VolumeMismatch", sentence(e.Message), "Recreate the claim with the PV's class, size, access modes and volume mode.")
+		} else {
+			w.find(Waiting, "InProgress", fmt.Sprintf("kube-controller-manager has yet to bind the claim to %s.", c.Spec.VolumeName), "")
+		}
+	case pv != nil:
+		w.volume(pv, pods)
+	}
+	if c.Status.Phase == corev1.ClaimBound && !w.read(Volumes, Attachments) {
+		w.hearsay(c, pods)
+	}
+}
+
+// hearsay is for a tenant, who may read neither PVs nor attachments: it goes by the events in the namespace.
+func (w *walk) hearsay(c *corev1.PersistentVolumeClaim, pods []*corev1.Pod) {
+	for _, pod := range pods {
+		if !awaitsVolumes(pod) {
+			continue
+		}
+		own := w.latest(c, wellknown.ReasonAttachFailed, wellknown.ReasonAttachSucceeded)
+		if own != nil && own.Type == corev1.EventTypeWarning {
+			w.failure("AttachFailed", "Attaching failed", own.Message)
+		} else if e := w.latest(pod, "FailedAttachVolume", "SuccessfulAttachVolume", "FailedMount", "FailedMapVolume"); e != nil && e.Type == corev1.EventTypeWarning && strings.Contains(e.Message, c.Spec.VolumeName) {
+			w.find(Stuck, "MountFailed", sentence(e.Message), "Ask an administrator to run this command: it needs to read PVs and attachments to say more.")
+		}
+	}
+}
+
+// class returns the class that will provision a claim, or reports why none will.
+func (w *walk) class(c *corev1.PersistentVolumeClaim) *storagev1.StorageClass {
+	name := volume.GetPersistentVolumeClaimClass(c)
+	class := w.classes[name]
+	all := slices.Sorted(maps.Keys(w.classes))
+	switch {
+	case name == "" && c.Spec.StorageClassName == nil:
+		w.find(Stuck, "NoClass", "The claim names no class, and the cluster has no default one.",
+			fmt.Sprintf("Set its storageClassName (there are: %s), or annotate a class with storageclass.kubernetes.io/is-default-class=true.", cmp.Or(names(all), "none")))
+	case name == "":
+		w.staticOnly(`The claim's storageClassName is ""`)
+	case class == nil && !w.read(Classes):
+		// The claim's own annotation and events still tell much.
+		if driver := requestedDriver(c); driver != "" {
+			w.creation(c, driver)
+		} else {
+			w.find(Waiting, "Unknown", fmt.Sprintf("The claim waits for class %s, which cannot be read.", name), "Ask someone who may list storageclasses to run this command.")
+		}
+	case class == nil:
+		fix := fmt.Sprintf("Create the class, or recreate the claim with another (there are: %s).", cmp.Or(names(all), "none"))
+		if near := nearest(name, all); near != "" {
+			fix = fmt.Sprintf("Did you mean %q? A claim's class cannot be edited: delete the claim and create it again.", near)
+		}
+		w.find(Stuck, "ClassMissing", fmt.Sprintf("The StorageClass %q does not exist.", name), fix)
+	default:
+		w.step("class", name, "provisioner %s, %s", class.Provisioner, ptr.Deref(class.VolumeBindingMode, storagev1.VolumeBindingImmediate))
+		if class.Provisioner == volume.NotSupportedProvisioner {
+			w.staticOnly(fmt.Sprintf("The class %s has no provisioner", name))
+		} else if translate.Paused(class) {
+			w.staticOnly(fmt.Sprintf(`The class %s sets %s to "false"`, name, wellknown.ClassProvisioning))
+		} else {
+			return class
+		}
+	}
+	return nil
+}
+
+func (w *walk) staticOnly(because string) {
+	w.find(Waiting, "WaitingForStaticVolume", because+", so the claim can only bind to an existing PV.",
+		"Create a PV with the claim's class, size, access modes and volume mode, or use a class that provisions.")
+}
+
+func requestedDriver(c *corev1.PersistentVolumeClaim) string {
+	return cmp.Or(c.Annotations[wellknown.AnnMigratedTo], c.Annotations[wellknown.AnnStorageProvisioner], c.Annotations[wellknown.AnnBetaStorageProvisioner])
+}
+
+func (w *walk) provisioning(c *corev1.PersistentVolumeClaim, class *storagev1.StorageClass, pods []*corev1.Pod) {
+	driver := cmp.Or(c.Annotations[wellknown.AnnMigratedTo], class.Provisioner)
+	node := c.Annotations[wellknown.AnnSelectedNode]
+	late := ptr.Deref(class.VolumeBindingMode, "") == storagev1.VolumeBindingWaitForFirstConsumer && node == ""
+	switch {
+	case w.unknownProvisioner(c, class.Name, driver, late):
+	case late:
+		w.firstConsumer(class, pods)
+	case w.missingSecret(provisionerSecret(class, c), "create the volume"):
+	case node != "" && slices.Contains(w.drivers, driver) && w.unusableNode(node, driver):
+	default:
+		w.creation(c, driver)
+	}
+}
+
+// unknownProvisioner reports a class whose provisioner has left no trace in the cluster.
+func (w *walk) unknownProvisioner(c *corev1.PersistentVolumeClaim, class, driver string, late bool) bool {
+	known := w.drivers
+	if slices.Contains(known, driver) || w.leader(wellknown.RoleProvisioner, driver) != nil || w.provisionerEvent(c) != nil || !w.read(CSIDrivers) {
+		return false
+	}
+	why := fmt.Sprintf("The class %s names the provisioner %q, but no driver of that name is installed.", class, driver)
+	if near := nearest(driver, known); near != "" {
+		w.find(Stuck, "ProvisionerUnknown", why, fmt.Sprintf("Did you mean %q? A class's provisioner cannot be edited: delete the class and create it again. The claim can stay.", near))
+		return true
+	}
+	// A provisioner that is no CSI driver shows itself only by answering.
+	if late || w.Now.Sub(c.CreationTimestamp.Time) < patience || !w.read(CSINodes, Events) {
+		return false
+	}
+	w.find(Stuck, "ProvisionerUnknown", why, fmt.Sprintf("Install it, or recreate the class with another (there are: %s).", cmp.Or(names(known), "none")))
+	return true
+}
+
+func (w *walk) firstConsumer(class *storagev1.StorageClass, pods []*corev1.Pod) {
+	why := fmt.Sprintf("The class %s creates a volume only once a pod that uses the claim is scheduled.", class.Name)
+	if len(pods) == 0 {
+		w.find(Waiting, "WaitingForConsumer", why, "Create a pod that uses the claim.")
+	}
+	for _, pod := range pods {
+		if pod.Spec.NodeName != "" {
+			w.find(Stuck, "SchedulerBypassed", fmt.Sprintf("%s The pod %s sets nodeName, so the scheduler never sees it.", why, pod.Name),
+				"Replace nodeName with a nodeSelector for kubernetes.io/hostname.")
+		} else if !w.unschedulable(pod) {
+			w.find(Waiting, "WaitingForConsumer", fmt.Sprintf("%s The scheduler has yet to place pod %s.", why, pod.Name), "")
+		}
+	}
+}
+
+// provisionerEvent is the provisioner's latest word on a claim.
+func (v *view) provisionerEvent(c *corev1.PersistentVolumeClaim) *corev1.Event {
+	latest := v.latest(c, wellknown.ReasonProvisioning, wellknown.ReasonProvisioningFailed, wellknown.ReasonProvisioningSucceeded)
+	// A try that is under way does not undo the last failure.
+	if failed := v.latest(c, wellknown.ReasonProvisioningFailed); failed != nil && latest.Reason == wellknown.ReasonProvisioning && !fromOutrigger(latest) {
+		return failed
+	}
+	return latest
+}
+
+func fromOutrigger(e *corev1.Event) bool { return strings.HasSuffix(e.Source.Component, "_outrigger") }
+
+func message(e *corev1.Event) string {
+	if e == nil {
+		return ""
+	}
+	return e.Message
+}
+
+// creation diagnoses a claim that its provisioner should be working on.
+func (w *walk) creation(c *corev1.PersistentVolumeClaim, driver string) {
+	e := w.provisionerEvent(c)
+	down := w.controller(wellknown.RoleProvisioner, driver, when(e), message(e))
+	open := w.records(func(r Record) bool { return r.ClaimUID == c.UID })
+	switch {
+	case down:
+	case e != nil && e.Type == corev1.EventTypeWarning:
+		w.failure("ProvisioningFailed", "Creating the volume failed", e.Message)
+	case e != nil:
+		w.find(Waiting, "InProgress", sentence(e.Message), "")
+	case open > 0:
+		w.find(Waiting, "InProgress", driver+" is creating the volume.", "")
+	case !w.damagedJournal(driver):
+		// Under late binding the wait began with kube-controller-manager's request, not with the claim.
+		since := c.CreationTimestamp.Time
+		if asked := w.latest(c, "ExternalProvisioning"); asked != nil && asked.FirstTimestamp.After(since) {
+			since = asked.FirstTimestamp.Time
+		}
+		w.silence(since, "create the volume", driver)
+	}
+}
+
+var secretToken = regexp.MustCompile(`\$\{pvc\.(name|namespace|annotations\['([^']*)'\])\}`)
+
+// provisionerSecret is the Secret for CreateVolume. It is nil if the name depends on the sidecar's flags.
+func provisionerSecret(class *storagev1.StorageClass, c *corev1.PersistentVolumeClaim) *corev1.SecretReference {
+	resolve := func(part, legacy string) string {
+		template := cmp.Or(class.Parameters["csi.storage.k8s.io/provisioner-secret-"+part], class.Parameters["csiProvisionerSecret"+legacy], class.Parameters["csi.storage.k8s.io/secret-"+part])
+		return secretToken.ReplaceAllStringFunc(template, func(token string) string {
+			match := secretToken.FindStringSubmatch(token)
+			return cmp.Or(map[string]string{"name": c.Name, "namespace": c.Namespace}[match[1]], c.Annotations[match[2]], token)
+		})
+	}
+	ref := &corev1.SecretReference{Name: resolve("name", "Name"), Namespace: resolve("namespace", "Namespace")}
+	if strings.ContainsAny(ref.Name+ref.Namespace, "$/%") {
+		return nil
+	}
+	return ref
+}
+
+// deletedClaim looks for what a claim that is gone has left behind.
+func (w *walk) deletedClaim(claim Ref) {
+	for i := range w.Volumes {
+		if pv := &w.Volumes[i]; boundClaim(pv) == claim && pv.Spec.ClaimRef.UID != "" {
+			w.step("claim", claim.Namespace+"/"+claim.Name, "deleted")
+			w.volume(pv, nil)
+		}
+	}
+	if w.records(func(r Record) bool { return r.Claim == claim.Namespace+"/"+claim.Name }) > 0 {
+		w.find(Waiting, "RecordOpen", "The claim is gone, but the driver may have made a volume for it. Outrigger is finding out, and will clean it up.", "")
+	}
+}

@@ -1,0 +1,224 @@
+package diagnose
+
+import (
+	"cmp"
+	"fmt"
+	"regexp"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/agnivade/levenshtein"
+	coordinationv1 "k8s.io/api/coordination/v1"
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/utils/ptr"
+
+	"github.com/csi-outrigger/outrigger/pkg/wellknown"
+)
+
+// Leader is the state of one role's Lease.
+type Leader struct {
+	Role      string `json:"role"`
+	Namespace string `json:"namespace"`
+	Lease     string `json:"lease"`
+	Holder    string `json:"holder"`
+	// Sidecar is "Outrigger" or "upstream", or empty with no holder.
+	Sidecar string    `json:"sidecar,omitempty"`
+	Live    bool      `json:"live"`
+	Renewed time.Time `json:"renewed,omitzero"`
+	// State says the same in words.
+	State string `json:"state"`
+}
+
+const outriggerMark = "-outrigger-"
+
+// leader returns nil if the role has no Lease, which is normal without election.
+func (v *view) leader(role, driver string) *Leader {
+	var best *Leader
+	name := wellknown.LeaseName(role, driver)
+	for i := range v.Leases {
+		if v.Leases[i].Name != name {
+			continue
+		}
+		// An earlier installation may have left its Lease in another namespace.
+		if l := v.readLease(role, &v.Leases[i]); best == nil || !best.Live && (l.Live || l.Renewed.After(best.Renewed)) {
+			best = l
+		}
+	}
+	return best
+}
+
+func (v *view) readLease(role string, lease *coordinationv1.Lease) *Leader {
+	l := &Leader{Role: role, Namespace: lease.Namespace, Lease: lease.Name, Holder: ptr.Deref(lease.Spec.HolderIdentity, ""), Renewed: lease.CreationTimestamp.Time}
+	if lease.Spec.RenewTime != nil {
+		l.Renewed = lease.Spec.RenewTime.Time
+	}
+	if l.Holder == "" {
+		l.State = "released " + v.age(l.Renewed) + " ago"
+		return l
+	}
+	l.Sidecar = "upstream"
+	if strings.Contains(l.Holder, outriggerMark) {
+		l.Sidecar = "Outrigger"
+	}
+	l.Live = v.Now.Sub(l.Renewed) <= time.Duration(ptr.Deref(lease.Spec.LeaseDurationSeconds, 0))*time.Second
+	l.State = fmt.Sprintf("held by %s (%s)", l.Holder, l.Sidecar)
+	if !l.Live {
+		l.State = fmt.Sprintf("expired, last renewed %s ago by %s (%s)", v.age(l.Renewed), l.Holder, l.Sidecar)
+	}
+	return l
+}
+
+// controller reports what keeps a role from working at all, and whether there is such a thing.
+// heard is when the role last said something about the object in question, and said what.
+func (w *walk) controller(role, driver string, heard time.Time, said string) (down bool) {
+	l := w.leader(role, driver)
+	if l != nil {
+		w.step("lease", l.Namespace+"/"+l.Lease, "%s", l.State)
+	}
+	if driverDown.MatchString(said) {
+		w.find(Stuck, "DriverDown", fmt.Sprintf("The driver %s is down. Its sidecar says: %s", driver, sentence(said)),
+			"Read the log of the driver's container in its controller pod. Work resumes when the driver is back.")
+		return true
+	}
+	// A sidecar that has spoken since its Lease lapsed runs without election.
+	if l == nil || !l.Live && heard.After(l.Renewed.Add(patience)) {
+		return false
+	}
+	if w.brokenLeaderPod(l, driver) {
+		return true
+	}
+	if !l.Live {
+		w.find(Stuck, "NoLeader", fmt.Sprintf("No %s of %s is at work: its Lease is %s.", role, driver, l.State),
+			fmt.Sprintf("Look at the driver's controller pods (kubectl get pods -n %s). A sidecar also gives up its Lease when the driver stays down.", l.Namespace))
+	}
+	return !l.Live
+}
+
+// brokenLeaderPod finds a crashing container in the holder's pod: upstream's sidecars exit with their driver, and say nothing.
+func (w *walk) brokenLeaderPod(l *Leader, driver string) bool {
+	if l.Holder == "" || l.Live {
+		return false
+	}
+	ref := Ref{Pods, l.Namespace, l.Holder}
+	if i := strings.LastIndex(l.Holder, outriggerMark); i >= 0 {
+		ref.Name = l.Holder[:i]
+	}
+	pod, _ := lookUp(w.view, w.pods, ref, ref)
+	if pod == nil {
+		return false
+	}
+	var broken []string
+	for _, c := range pod.Status.ContainerStatuses {
+		if c.State.Waiting != nil {
+			broken = append(broken, c.Name+" is in "+c.State.Waiting.Reason)
+		} else if c.State.Terminated != nil {
+			broken = append(broken, fmt.Sprintf("%s exited with %d", c.Name, c.State.Terminated.ExitCode))
+		}
+	}
+	if len(broken) > 0 {
+		w.find(Stuck, "DriverDown", fmt.Sprintf("The controller of %s is down: in its pod %s, %s.", driver, pod.Name, strings.Join(broken, ", ")),
+			fmt.Sprintf("Read why: kubectl logs -n %s %s --all-containers --previous", pod.Namespace, pod.Name))
+	}
+	return len(broken) > 0
+}
+
+var (
+	driverDown = regexp.MustCompile(`[Dd]river (\S+ )?is down|dial unix `)
+	grpcCode   = regexp.MustCompile(`\b(InvalidArgument|OutOfRange|ResourceExhausted|PermissionDenied|Unauthenticated|DeadlineExceeded|NotFound|FailedPrecondition)\b`)
+)
+
+// failure reports a sidecar's error. Outrigger's come with their own advice, and upstream's get some.
+func (w *walk) failure(code, what, message string) {
+	fix := ""
+	if !strings.Contains(message, "Next try") {
+		fix = cmp.Or(map[string]string{
+			"InvalidArgument":    "The driver refuses the request as it stands: check the class's parameters, and the access modes and size.",
+			"OutOfRange":         "Ask for a size that the driver supports.",
+			"ResourceExhausted":  "Free capacity or raise the quota in the storage backend.",
+			"PermissionDenied":   "Check the driver's credentials and their rights.",
+			"Unauthenticated":    "Check the driver's credentials.",
+			"DeadlineExceeded":   "If the backend is only slow, raise the sidecar's --timeout.",
+			"NotFound":           "Check that the volume, its source and the node still exist in the backend.",
+			"FailedPrecondition": "Check in the backend whether the volume is still in use.",
+		}[grpcCode.FindString(message)], "Remove that cause; the driver's log may say more.") + " The sidecar retries by itself."
+		message = what + ": " + message
+	}
+	w.find(Stuck, code, sentence(message), fix)
+}
+
+func (v *view) knownDrivers() []string {
+	var drivers []string
+	for _, d := range v.CSIDrivers {
+		drivers = append(drivers, d.Name)
+	}
+	for _, registered := range v.registered {
+		drivers = append(drivers, registered...)
+	}
+	for _, j := range v.Journals {
+		drivers = append(drivers, j.Driver)
+	}
+	slices.Sort(drivers)
+	return slices.Compact(drivers)
+}
+
+// nearest returns the candidate that a name is most likely a slip for, or "".
+func nearest(name string, candidates []string) string {
+	best, limit := "", min(3, max(1, len(name)/3))
+	for _, candidate := range slices.Backward(slices.Sorted(slices.Values(candidates))) {
+		if d := levenshtein.ComputeDistance(strings.ToLower(name), strings.ToLower(candidate)); d <= limit || swapped(name, candidate) && best == "" {
+			best, limit = candidate, min(d, limit)
+		}
+	}
+	return best
+}
+
+// swapped reports whether two names differ only in the order of two neighbouring letters.
+func swapped(a, b string) bool {
+	for i := 1; i < len(a); i++ {
+		if a[:i-1]+a[i:i+1]+a[i-1:i]+a[i+1:] == b {
+			return true
+		}
+	}
+	return false
+}
+
+// missingSecret reports a Secret that is known not to exist.
+func (w *walk) missingSecret(ref *corev1.SecretReference, purpose string) bool {
+	if ref == nil || ref.Name == "" || ref.Namespace == "" || !w.missing(Ref{Secrets, ref.Namespace, ref.Name}) {
+		return false
+	}
+	w.find(Stuck, "SecretMissing", fmt.Sprintf("The Secret %s/%s, which the driver needs to %s, does not exist.", ref.Namespace, ref.Name, purpose),
+		fmt.Sprintf("Create it with the driver's keys: kubectl create secret generic %s -n %s --from-literal=KEY=VALUE", ref.Name, ref.Namespace))
+	return true
+}
+
+// unusableNode reports a node that is gone or lacks the driver.
+func (w *walk) unusableNode(name, driver string) bool {
+	if w.node(name) == nil && w.missing(Ref{Kind: Nodes, Name: name}) {
+		w.find(Stuck, "NodeMissing", fmt.Sprintf("The node %s does not exist.", name), "Delete the pod that was placed there, so that it is scheduled anew.")
+		return true
+	}
+	if !w.read(CSINodes) || slices.Contains(w.registered[name], driver) {
+		return false
+	}
+	w.find(Stuck, "DriverNotOnNode", fmt.Sprintf("The driver %s is not registered on node %s.", driver, name),
+		fmt.Sprintf("Check that its node plugin runs there, and tolerates the node's taints: kubectl get pods -A --field-selector spec.nodeName=%s", name))
+	return true
+}
+
+func (w *walk) node(name string) *corev1.Node {
+	node, _ := lookUp(w.view, w.nodes, name, Ref{Kind: Nodes, Name: name})
+	if node != nil && ready(node) {
+		w.step("node", name, "Ready")
+	} else if node != nil {
+		w.step("node", name, "NotReady")
+	}
+	return node
+}
+
+func ready(node *corev1.Node) bool {
+	return slices.ContainsFunc(node.Status.Conditions, func(c corev1.NodeCondition) bool {
+		return c.Type == corev1.NodeReady && c.Status == corev1.ConditionTrue
+	})
+}

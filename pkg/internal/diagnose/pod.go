@@ -1,0 +1,98 @@
+package diagnose
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+
+	corev1 "k8s.io/api/core/v1"
+	storagev1 "k8s.io/api/storage/v1"
+)
+
+func (w *walk) pod(pod *corev1.Pod) {
+	state := string(pod.Status.Phase)
+	if pod.Spec.NodeName != "" {
+		state += ", node " + pod.Spec.NodeName
+	}
+	w.step("pod", pod.Namespace+"/"+pod.Name, "%s", state)
+	for _, ref := range claimsOf(pod) {
+		if c, gone := lookUp(w.view, w.claims, ref, ref); gone {
+			w.find(Stuck, "ClaimMissing", fmt.Sprintf("The pod's claim %s does not exist.", ref.Name),
+				fmt.Sprintf("Create it, or correct the pod. If it was deleted, see what is left: kubectl outrigger explain pvc/%s -n %s", ref.Name, ref.Namespace))
+		} else if c != nil {
+			w.claim(c, []*corev1.Pod{pod})
+		}
+	}
+	// The scheduler's complaint about an unbound claim is only a symptom.
+	if w.verdict() != OK || pod.Status.Phase != corev1.PodPending || w.unschedulable(pod) {
+		return
+	}
+	w.find(Waiting, "PodPending", "The pod has not started, and nothing was found wrong with its volumes.",
+		fmt.Sprintf("If that lasts, look elsewhere: kubectl describe pod %s -n %s", pod.Name, pod.Namespace))
+}
+
+func (w *walk) unschedulable(pod *corev1.Pod) bool {
+	for _, c := range pod.Status.Conditions {
+		if c.Type == corev1.PodScheduled && c.Status == corev1.ConditionFalse {
+			w.find(Stuck, "Unschedulable", fmt.Sprintf("The pod %s cannot be scheduled: %s", pod.Name, sentence(c.Message)),
+				"Make a node fit the pod and the topology of its volumes, or relax the pod's constraints.")
+			return true
+		}
+	}
+	return false
+}
+
+func awaitsVolumes(pod *corev1.Pod) bool {
+	// The kubelet makes a pod's sandbox only after it has mounted every volume.
+	mounted := slices.ContainsFunc(pod.Status.Conditions, func(c corev1.PodCondition) bool {
+		return c.Type == corev1.PodReadyToStartContainers && c.Status == corev1.ConditionTrue
+	})
+	return pod.Status.Phase == corev1.PodPending && pod.Spec.NodeName != "" && pod.DeletionTimestamp == nil && !mounted
+}
+
+// mounting diagnoses the way from a bound PV into a pod that has yet to start.
+func (w *walk) mounting(pod *corev1.Pod, pv *corev1.PersistentVolume) {
+	node, driver := pod.Spec.NodeName, volumeDriver(pv)
+	if !awaitsVolumes(pod) {
+		return
+	}
+	attachments := w.attachments[pv.Name]
+	i := slices.IndexFunc(attachments, func(va *storagev1.VolumeAttachment) bool { return va.Spec.NodeName == node })
+	shared := slices.Contains(pv.Spec.AccessModes, corev1.ReadWriteMany) || slices.Contains(pv.Spec.AccessModes, corev1.ReadOnlyMany)
+	switch {
+	case i >= 0 && attachmentState(attachments[i]) != "Attached":
+		// The attachment has said why.
+	case i < 0 && len(attachments) > 0 && !shared:
+		w.attachedElsewhere(pod, pv, attachments[0])
+	case driver != "" && w.unusableNode(node, driver):
+	case pv.Spec.CSI != nil && (w.missingSecret(pv.Spec.CSI.NodeStageSecretRef, "mount the volume") || w.missingSecret(pv.Spec.CSI.NodePublishSecretRef, "mount the volume")):
+	default:
+		if e := w.latest(pod, "FailedMount", "FailedMapVolume"); e != nil && strings.Contains(e.Message, pv.Name) {
+			w.find(Stuck, "MountFailed", sentence(e.Message), fmt.Sprintf("Read the log of the driver's node plugin on %s. The kubelet retries by itself.", node))
+		}
+	}
+}
+
+func (w *walk) attachedElsewhere(pod *corev1.Pod, pv *corev1.PersistentVolume, va *storagev1.VolumeAttachment) {
+	other := va.Spec.NodeName
+	why := fmt.Sprintf("The pod %s is on node %s, but the volume allows one node at a time and is attached to %s.", pod.Name, pod.Spec.NodeName, other)
+	users := podNames(slices.DeleteFunc(w.activeUsers(boundClaim(pv)), func(p *corev1.Pod) bool { return p.Spec.NodeName != other }))
+	verdict, fix := Stuck, fmt.Sprintf("Stop what uses it on %s. Kubernetes detaches it once that node has unmounted it.", other)
+	switch node := w.node(other); {
+	case va.DeletionTimestamp != nil:
+		verdict, fix = Waiting, ""
+	case node != nil && !ready(node):
+		fix = fmt.Sprintf("%s is not Ready. Only if it is surely shut down: kubectl taint node %[1]s node.kubernetes.io/out-of-service=nodeshutdown:NoExecute", other)
+	case users != "":
+		fix = fmt.Sprintf("Stop pod %s, which uses it there, or run both on one node. A Deployment needs the strategy Recreate.", users)
+	}
+	w.find(verdict, "AttachedElsewhere", why, fix)
+}
+
+func podNames(pods []*corev1.Pod) string {
+	var all []string
+	for _, pod := range pods {
+		all = append(all, pod.Name)
+	}
+	return names(all)
+}

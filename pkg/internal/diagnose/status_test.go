@@ -1,0 +1,62 @@
+package diagnose_test
+
+import (
+	"fmt"
+	"strings"
+	"testing"
+
+	"github.com/csi-outrigger/outrigger/pkg/internal/diagnose"
+	"github.com/csi-outrigger/outrigger/pkg/wellknown"
+)
+
+func TestStatusCountsAndListsEachObjectOnce(t *testing.T) {
+	for name, tc := range map[string]struct {
+		world           *world
+		namespace, want string
+	}{
+		"healthy":           {attached(), "", "map[Bound:1] map[Bound:1] map[Attached:1], 0 failing, 0 trashed"},
+		"a stuck attach":    {attaching(), "", "map[Bound:1] map[Bound:1] map[Attaching:1], 1 failing, 0 trashed"},
+		"a stuck delete":    {released(), "shop", "map[] map[Released:1] map[], 1 failing, 0 trashed"},
+		"the trash":         {trashed(), "", "map[] map[Trashed:1] map[], 0 failing, 1 trashed"},
+		"another namespace": {attaching(), "other", "map[] map[] map[], 0 failing, 0 trashed"},
+	} {
+		status := diagnose.Summarize(&tc.world.Snapshot, tc.namespace)
+		d := status.Drivers[0]
+		got := fmt.Sprintf("%v %v %v, %d failing, %d trashed", d.Claims, d.Volumes, d.Attachments, len(d.Failing), len(d.Trash))
+		if got != tc.want || len(status.Drivers) != 1 || status.Failing() != (len(d.Failing) > 0) {
+			t.Errorf("%s: got %q, want %q", name, got, tc.want)
+		}
+	}
+}
+
+func TestAClaimWithoutADriverIsStillListed(t *testing.T) {
+	w := pending()
+	w.Classes = nil
+	if status := diagnose.Summarize(&w.Snapshot, ""); len(status.Unassigned) != 1 || status.Unassigned[0].Code != "ClassMissing" || !status.Failing() {
+		t.Errorf("got %+v", status)
+	}
+}
+
+func TestARollbackIsCleanOnlyIfThatIsCertain(t *testing.T) {
+	for name, tc := range map[string]struct {
+		edit  func(*world)
+		clean bool
+		says  string
+	}{
+		"only the trash":          {func(*world) {}, true, "stay in the trash"},
+		"a class's annotation":    {func(w *world) { w.class.Annotations[wellknown.ClassZones] = "a" }, true, "would ignore: fast"},
+		"a class's parameter":     {func(w *world) { w.class.Parameters = map[string]string{wellknown.ClassZones: "a"} }, false, "pass to the driver: fast"},
+		"an open record":          {(*world).openRecord, false, "could leak: pvc-1"},
+		"another driver's record": {func(w *world) { w.openRecord(); w.Journals[0].Driver = "other" }, true, ""},
+		"a damaged journal":       {func(w *world) { w.Journals = []diagnose.Journal{{Driver: driver, Damage: "bad"}} }, false, "Unreadable"},
+		"no right to see it":      {func(w *world) { w.Unread[diagnose.Journals] = "forbidden" }, false, "Could not be checked"},
+	} {
+		w := trashed()
+		tc.edit(w)
+		// A namespace must not hide what concerns the whole driver.
+		got := diagnose.Summarize(&w.Snapshot, "other").Drivers[0].Rollback
+		if got.Clean != tc.clean || !strings.Contains(fmt.Sprint(got), tc.says) {
+			t.Errorf("%s: got %+v", name, got)
+		}
+	}
+}

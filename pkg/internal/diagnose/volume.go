@@ -1,0 +1,152 @@
+package diagnose
+
+import (
+	"cmp"
+	"fmt"
+	"strings"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/util/duration"
+
+	"github.com/csi-outrigger/outrigger/pkg/wellknown"
+)
+
+// DeleteAt reports whether a PV is in the trash, and until when. The time is zero if it cannot be read.
+func DeleteAt(pv *corev1.PersistentVolume) (deadline time.Time, trashed bool) {
+	text, marked := pv.Annotations[wellknown.AnnDeleteAt]
+	deadline, _ = time.Parse(time.RFC3339, text)
+	return deadline, marked && pv.Status.Phase == corev1.VolumeReleased && pv.Spec.PersistentVolumeReclaimPolicy == corev1.PersistentVolumeReclaimRetain
+}
+
+func boundClaim(pv *corev1.PersistentVolume) Ref {
+	if pv.Spec.ClaimRef == nil {
+		return Ref{}
+	}
+	return Ref{Claims, pv.Spec.ClaimRef.Namespace, pv.Spec.ClaimRef.Name}
+}
+
+func released(pv *corev1.PersistentVolume) bool {
+	return pv.Status.Phase == corev1.VolumeReleased || pv.Status.Phase == corev1.VolumeFailed
+}
+
+func (w *walk) volumeAndClaim(pv *corev1.PersistentVolume) {
+	ref := boundClaim(pv)
+	if pv.Status.Phase == corev1.VolumeBound {
+		if c, _ := lookUp(w.view, w.claims, ref, ref); c != nil && c.Spec.VolumeName == pv.Name && c.Status.Phase == corev1.ClaimBound {
+			w.claim(c, w.activeUsers(ref))
+			return
+		}
+	}
+	w.volume(pv, nil)
+}
+
+func (w *walk) volumeStep(pv *corev1.PersistentVolume) {
+	state := fmt.Sprintf("%s, policy %s", pv.Status.Phase, pv.Spec.PersistentVolumeReclaimPolicy)
+	if pv.DeletionTimestamp != nil {
+		state += ", Terminating for " + w.age(pv.DeletionTimestamp.Time)
+	}
+	w.step("volume", pv.Name, "%s", state)
+}
+
+// volume diagnoses a PV and its attachments for the given pods that use it.
+func (w *walk) volume(pv *corev1.PersistentVolume, pods []*corev1.Pod) {
+	w.volumeStep(pv)
+	for _, va := range w.attachments[pv.Name] {
+		w.attachment(va, pv)
+	}
+	for _, pod := range pods {
+		w.mounting(pod, pv)
+	}
+	if released(pv) {
+		w.reclaim(pv)
+	}
+	if pv.DeletionTimestamp != nil {
+		w.volumeFinalizers(pv)
+	}
+}
+
+func (w *walk) reclaim(pv *corev1.PersistentVolume) {
+	deadline, trashed := DeleteAt(pv)
+	switch policy := pv.Spec.PersistentVolumeReclaimPolicy; {
+	case trashed:
+		w.trash(pv, deadline)
+	case policy == corev1.PersistentVolumeReclaimRetain:
+		w.find(OK, "Retained", "The claim is gone, and the policy Retain keeps the volume. No new claim can bind to it.",
+			"To use it again, remove the PV's claimRef. To delete its data, set the policy to Delete.")
+	case policy == corev1.PersistentVolumeReclaimRecycle:
+		w.recycling(pv)
+	case volumeDriver(pv) == "" && pv.Status.Phase == corev1.VolumeFailed:
+		w.find(Stuck, "DeleteFailed", sentence(pv.Status.Message), "Delete the storage by hand, and then the PV.")
+	case len(w.attachments[pv.Name]) > 0:
+		w.find(Waiting, "WaitingForDetach", fmt.Sprintf("The volume is deleted once it is detached from %s.", w.attachedNodes(pv)), "")
+	default:
+		w.deletion(pv)
+	}
+}
+
+func (w *walk) trash(pv *corev1.PersistentVolume, deadline time.Time) {
+	restore := "To get it back: kubectl outrigger restore " + pv.Name
+	switch {
+	case deadline.IsZero():
+		w.find(Stuck, "BadDeadline", fmt.Sprintf("The volume is in the trash, but its annotation %s is no RFC 3339 time.", wellknown.AnnDeleteAt), "Correct the annotation. "+restore)
+	case w.Now.Sub(deadline) > patience:
+		if !w.controller(wellknown.RoleProvisioner, volumeDriver(pv), time.Time{}, "") {
+			w.find(Stuck, "TrashOverdue", fmt.Sprintf("The volume was due for deletion %s ago. Only Outrigger empties the trash.", w.age(deadline)),
+				"Check that Outrigger runs, or set the PV's policy to Delete. "+restore)
+		}
+	default:
+		w.find(Waiting, "InTrash", fmt.Sprintf("The volume is kept until %s (%s from now), and then deleted.",
+			deadline.UTC().Format(time.RFC3339), duration.HumanDuration(max(0, deadline.Sub(w.Now)))), restore)
+	}
+}
+
+// roleMessage is one role's line of a PV's message, which outlasts events.
+func roleMessage(pv *corev1.PersistentVolume, role string) string {
+	for line := range strings.SplitSeq(pv.Status.Message, "\n") {
+		if _, text, found := strings.Cut(line, "Outrigger "+role+": "); found {
+			return text
+		}
+	}
+	return ""
+}
+
+// outcome reports what Outrigger says on a PV. Without an event to
+// tell a failure from a wait, it goes by whether a next try is announced.
+func (w *walk) outcome(code, said string, e *corev1.Event) {
+	if e != nil && e.Type == corev1.EventTypeWarning || e == nil && strings.Contains(said, "Next try") {
+		w.find(Stuck, code, sentence(said), "")
+	} else {
+		w.find(Waiting, "InProgress", sentence(said), "")
+	}
+}
+
+func (w *walk) recycling(pv *corev1.PersistentVolume) {
+	if said := roleMessage(pv, wellknown.RoleRecycler); said != "" {
+		w.outcome("RecycleFailed", said, nil)
+	} else if volumeDriver(pv) == "" {
+		w.find(Waiting, "InProgress", "kube-controller-manager recycles the volume. "+pv.Status.Message, "")
+	} else if !w.controller(wellknown.RoleRecycler, volumeDriver(pv), time.Time{}, "") {
+		w.find(Stuck, "NoRecycler", "The policy is Recycle, which Kubernetes cannot do for a CSI volume.",
+			"Add recycler to Outrigger's --controllers, or change the PV's policy.")
+	}
+}
+
+func (w *walk) deletion(pv *corev1.PersistentVolume) {
+	driver := cmp.Or(volumeDriver(pv), pv.Annotations[wellknown.AnnProvisionedBy], "Its provisioner")
+	e := w.latest(pv, wellknown.ReasonVolumeDelete, wellknown.ReasonVolumeFailedDelete)
+	said := roleMessage(pv, wellknown.RoleProvisioner)
+	secret := &corev1.SecretReference{Name: pv.Annotations[wellknown.AnnDeletionSecretName], Namespace: pv.Annotations[wellknown.AnnDeletionSecretNamespace]}
+	switch {
+	case w.controller(wellknown.RoleProvisioner, driver, when(e), cmp.Or(said, message(e))):
+	case w.missingSecret(secret, "delete the volume"):
+	case said != "":
+		w.outcome("DeleteFailed", said, e)
+	case e != nil && e.Type == corev1.EventTypeWarning:
+		w.failure("DeleteFailed", "Deleting the volume failed", e.Message)
+	case e != nil:
+		w.find(Waiting, "InProgress", sentence(e.Message), "")
+	default:
+		w.silence(cmp.Or(pv.Status.LastPhaseTransitionTime, &pv.CreationTimestamp).Time, "delete the volume", driver)
+	}
+}

@@ -215,7 +215,7 @@ spec:
           valueFrom:
             fieldRef:
               fieldPath: metadata.namespace
-        image: csi-outrigger/outrigger:v0.1.0
+        image: ghcr.io/csi-outrigger/outrigger:v0.1.0
         imagePullPolicy: IfNotPresent
         livenessProbe:
           failureThreshold: 6

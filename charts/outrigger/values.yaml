@@ -39,7 +39,7 @@ enabled: true
 image:
   # Outrigger's image.
   # @schema {minLength: 1}
-  repository: csi-outrigger/outrigger
+  repository: ghcr.io/csi-outrigger/outrigger
   # Its tag. Empty means the chart's `appVersion`.
   tag: ""
   # Its digest, which pins the tag.

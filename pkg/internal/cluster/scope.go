@@ -95,8 +95,7 @@ func (s Scope) keepVolume(pv *corev1.PersistentVolume) bool {
 		return false
 	}
 	if pv.Spec.CSI != nil {
-		// Only the translation of in-tree PVs reads these.
-		pv.Labels, pv.Spec.NodeAffinity = nil, nil
+		pv.Labels = nil // only the translation of in-tree PVs reads them
 	}
 	pv.OwnerReferences = nil
 	delete(pv.Annotations, corev1.LastAppliedConfigAnnotation)

@@ -1,0 +1,13 @@
+// Package e2e_test checks what the built sidecar does for its users, against a real control plane.
+package e2e_test
+
+import (
+	"os"
+	"testing"
+
+	"github.com/csi-outrigger/outrigger/test/internal/harness"
+)
+
+var cluster = harness.Share(harness.Options{})
+
+func TestMain(m *testing.M) { os.Exit(cluster.Main(m)) }

@@ -94,7 +94,7 @@ func (w *walk) class(c *corev1.PersistentVolumeClaim) *storagev1.StorageClass {
 	case class == nil && !w.read(Classes):
 		// The claim's own annotation and events still tell much.
 		if driver := requestedDriver(c); driver != "" {
-			w.creation(c, driver)
+			w.creation(c, driver, nil)
 		} else {
 			w.find(Waiting, "Unknown", fmt.Sprintf("The claim waits for class %s, which cannot be read.", name), "Ask someone who may list storageclasses to run this command.")
 		}
@@ -134,10 +134,9 @@ func (w *walk) provisioning(c *corev1.PersistentVolumeClaim, class *storagev1.St
 	case w.unknownProvisioner(c, class.Name, driver, late):
 	case late:
 		w.firstConsumer(class, pods)
-	case w.missingSecret(provisionerSecret(class, c), "create the volume"):
 	case node != "" && slices.Contains(w.drivers, driver) && w.unusableNode(node, driver):
 	default:
-		w.creation(c, driver)
+		w.creation(c, driver, provisionerSecret(class, c))
 	}
 }
 
@@ -195,12 +194,16 @@ func message(e *corev1.Event) string {
 }
 
 // creation diagnoses a claim that its provisioner should be working on.
-func (w *walk) creation(c *corev1.PersistentVolumeClaim, driver string) {
+func (w *walk) creation(c *corev1.PersistentVolumeClaim, driver string, secret *corev1.SecretReference) {
 	e := w.provisionerEvent(c)
+	if e != nil && w.Now.Sub(when(e)) > patience {
+		// Backoff and upstream's spam filter both leave old words standing.
+		w.step("event", e.Reason, "last seen %s ago", w.age(when(e)))
+	}
 	down := w.controller(wellknown.RoleProvisioner, driver, when(e), message(e))
 	open := w.records(func(r Record) bool { return r.ClaimUID == c.UID })
 	switch {
-	case down:
+	case w.missingSecret(secret, "create the volume"), down:
 	case e != nil && e.Type == corev1.EventTypeWarning:
 		w.failure("ProvisioningFailed", "Creating the volume failed", e.Message)
 	case e != nil:

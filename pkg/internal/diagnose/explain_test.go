@@ -97,6 +97,11 @@ func TestAPendingClaimIsExplained(t *testing.T) {
 			w.lacksSecret()
 			w.class.Parameters = map[string]string{"csi.storage.k8s.io/provisioner-secret-name": "${pvc.name}-key", "csi.storage.k8s.io/provisioner-secret-namespace": "${pvc.namespace}"}
 		}, "Stuck SecretMissing", "shop/data-key"},
+		{"a missing Secret and no leader", pending, func(w *world) {
+			ref := w.lacksSecret()
+			w.class.Parameters = map[string]string{"csi.storage.k8s.io/secret-name": ref.Name, "csi.storage.k8s.io/secret-namespace": ref.Namespace}
+			w.expireLeases()
+		}, "Stuck NoLeader SecretMissing", ""},
 		{"a new claim", pending, func(w *world) { w.claim.CreationTimestamp = *w.ago(time.Second) }, "Waiting InProgress", ""},
 		{"an open record", pending, (*world).openRecord, "Waiting InProgress", "creating"},
 		{"a damaged journal", pending, func(w *world) { w.Journals = []diagnose.Journal{{Driver: driver, Damage: "bad"}} }, "Stuck JournalUnreadable", "bad"},

@@ -82,7 +82,7 @@ func (w *walk) foreignFinalizer(o metav1.Object, what, finalizer string) {
 		}
 	}
 	domain, _, _ := strings.Cut(finalizer, "/")
-	owner := "whatever controller goes by " + domain
+	owner := "a controller of " + domain
 	if manager != "" {
 		owner += " (written by " + manager + ")"
 	}

@@ -22,6 +22,10 @@ func (f *File) Replace(list *yaml.Node, items []*yaml.Node, value *yaml.Node) er
 	}
 	// The parser also hands a node the comments around it. Those stay in the text.
 	Walk(value, func(n *yaml.Node) {
+		if n.Tag == "!!null" {
+			// Between braces, the encoder would print an empty value as a string.
+			n.Value = "null"
+		}
 		for _, comment := range []*string{&n.HeadComment, &n.LineComment, &n.FootComment} {
 			if first, _, _ := strings.Cut(*comment, "\n"); !strings.Contains(old.String(), first) {
 				*comment = ""

@@ -27,6 +27,7 @@ func checkAgreement(p, a *sidecar) error {
 		read("the driver's socket", (*sidecar).socket),
 		flag("leader-election", "false"),
 		flag("master", ""),
+		read("their own namespace", (*sidecar).ownNamespace),
 		{"the kubeconfig", cmp.Or(p.env["KUBECONFIG"], p.value("kubeconfig")), a.value("kubeconfig")},
 	}
 	if p.value("leader-election") != "" && canonical(p.value("leader-election")) != "false" {

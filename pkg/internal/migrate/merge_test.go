@@ -99,6 +99,7 @@ func TestTheContainerHasWhatBothNeeded(t *testing.T) {
 			"", "env: [{name: M, valueFrom: {resourceFieldRef: {containerName: att, resource: limits.memory}}}]",
 			"env: [{name: M, valueFrom: {resourceFieldRef: {resource: limits.memory}}}]",
 		},
+		"an empty value":                  {"env: [{name: A, value: }]", "", "env: [{name: A}]"},
 		"a user of its own":               {"securityContext: {runAsUser: 7}", "securityContext: {runAsUser: 7}", "securityContext: {runAsUser: 7}"},
 		"no root where root is ruled out": {"securityContext: {runAsNonRoot: true}", "securityContext: {runAsNonRoot: true}", "securityContext: {runAsNonRoot: true}"},
 		"no probe that needs a shell":     {"livenessProbe: {exec: {command: [sh]}}", "imagePullPolicy: Always", "imagePullPolicy: Always"},

@@ -3,6 +3,7 @@ package migrate_test
 import (
 	"bytes"
 	"encoding/json"
+	"math/rand/v2"
 	"os"
 	"strings"
 	"testing"
@@ -64,6 +65,24 @@ func TestOnlyTheSidecarsAndTheRBACChange(t *testing.T) {
 			same(t, save(fixture(t, "driver.migrated.yaml")), got)
 			contains(t, notes, "dropped port 8081 (attacher) of csi-attacher")
 		})
+	}
+}
+
+func TestADamagedFileIsRefusedOrMigratedForGood(t *testing.T) {
+	random := rand.New(rand.NewPCG(1, 2))
+	scraps := []string{"\n", "\r\n", "\r", " ", "# c", "- ", "[", "]", "{}", ",", ": ", "'", `"`, "|", "&a ", "*labels", "null", "!!str ", "? ", "é", "---\n", "\t"}
+	original, migrated := fixture(t, "driver.yaml"), 0
+	for range 300 {
+		at := len(original) - random.IntN(1500)
+		input := original[:at] + scraps[random.IntN(len(scraps))] + original[min(at+random.IntN(3)*random.IntN(30), len(original)):]
+		if _, err := migrate.Rewrite([]byte(input), options()); err == nil {
+			got, _ := rewrite(t, input, options())
+			same(t, original[:600], got[:600])
+			migrated++
+		}
+	}
+	if migrated < 100 {
+		t.Errorf("only %d inputs were migrated", migrated)
 	}
 }
 

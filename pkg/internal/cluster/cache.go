@@ -61,7 +61,7 @@ func NewCache[T any, P Object[T]](source Source[T]) *Cache[T, P] {
 		moved:    make(chan struct{}),
 		loaded:   make(chan struct{}),
 	}
-	c.fresh.Gap, c.fresh.Run = freshnessGap, c.catchUp
+	c.fresh.Gap, c.fresh.Run = freshnessGap, c.check
 	return c
 }
 

@@ -12,7 +12,10 @@ import (
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/watch"
 	"k8s.io/client-go/kubernetes/scheme"
+	"k8s.io/klog/v2"
 	"k8s.io/utils/ptr"
+
+	"github.com/csi-outrigger/outrigger/pkg/internal/queue"
 )
 
 const (
@@ -38,7 +41,16 @@ func (c *Cache[T, P]) Fresh(ctx context.Context, t time.Time) error {
 	return c.fresh.Since(ctx, t)
 }
 
-func (c *Cache[T, P]) catchUp(ctx context.Context) error {
+// CatchUp is Fresh for a new leader, whose caches must show all that the last one
+// did. It keeps trying until ctx ends.
+func (c *Cache[T, P]) CatchUp(ctx context.Context, t time.Time) {
+	for err := c.Fresh(ctx, t); err != nil && ctx.Err() == nil; err = c.Fresh(ctx, t) {
+		klog.FromContext(ctx).Info("Waiting for a cache before starting work", "reason", err.Error())
+		queue.Sleep(ctx, time.Second)
+	}
+}
+
+func (c *Cache[T, P]) check(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, freshnessTimeout)
 	defer cancel()
 	err := c.compare(ctx)

@@ -72,17 +72,28 @@ func (c *Cluster) PatchAttachment(ctx context.Context, va *storagev1.VolumeAttac
 
 // SetAttachmentStatus replaces a VolumeAttachment's status and applies the result to the cache.
 func (c *Cluster) SetAttachmentStatus(ctx context.Context, va *storagev1.VolumeAttachment, status storagev1.VolumeAttachmentStatus) error {
-	type operation[V any] struct {
-		Op    string `json:"op"`
-		Path  string `json:"path"`
-		Value V      `json:"value"`
-	}
+	return setStatus(ctx, c, va, "/status", status)
+}
+
+// SetAttachmentError sets "attachError" or "detachError", and leaves the rest of the status alone.
+func (c *Cluster) SetAttachmentError(ctx context.Context, va *storagev1.VolumeAttachment, field string, failure storagev1.VolumeError) error {
+	return setStatus(ctx, c, va, "/status/"+field, failure)
+}
+
+// operation is one step of a JSON patch.
+type operation[V any] struct {
+	Op    string `json:"op"`
+	Path  string `json:"path"`
+	Value V      `json:"value"`
+}
+
+func setStatus[V any](ctx context.Context, c *Cluster, va *storagev1.VolumeAttachment, path string, value V) error {
 	// The status subresource ignores a changed UID instead of refusing it, hence the test.
 	guard, err := json.Marshal(operation[types.UID]{"test", "/metadata/uid", va.UID})
 	if err != nil {
 		return err
 	}
-	replace, err := json.Marshal(operation[storagev1.VolumeAttachmentStatus]{"add", "/status", status})
+	replace, err := json.Marshal(operation[V]{"add", path, value})
 	if err != nil {
 		return err
 	}

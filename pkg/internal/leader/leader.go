@@ -60,6 +60,8 @@ type Config struct {
 	Roles    []Role
 
 	LeaseDuration, RenewDeadline, RetryPeriod time.Duration
+	// KeepOnExit lets the Leases expire when the process ends, instead of releasing them.
+	KeepOnExit bool
 	// Journaled says that this process keeps a durable journal.
 	Journaled bool
 	// DriverDown returns for how long the driver has been away. No Lease is taken
@@ -172,7 +174,7 @@ func (s *Set) hold(ctx context.Context, role Role, lease *coordinationv1.Lease, 
 	serve(stop, held, role, term)
 	lose()
 	renewing.Wait()
-	if !lost.Load() {
+	if !lost.Load() && (ctx.Err() == nil || !s.cfg.KeepOnExit) {
 		s.release(context.WithoutCancel(ctx), role, lease)
 	}
 }

@@ -133,7 +133,7 @@ const maxCause = 640
 
 // gist is the message without the time of the next try.
 func (p *Problem) gist() string {
-	text := sentence(Clean(p.err.Error(), maxCause))
+	text := Sentence(p.err)
 	if p.hint != "" {
 		text += " " + sentence(Clean(p.hint, 320))
 	}
@@ -152,6 +152,9 @@ func Message(err error, retry time.Duration) string {
 	}
 	return fmt.Sprintf("%s Next try in %s, at %s.", p.gist(), shown, time.Now().Add(retry).UTC().Format("15:04:05 UTC"))
 }
+
+// Sentence is err's text, made safe to show.
+func Sentence(err error) string { return sentence(Clean(err.Error(), maxCause)) }
 
 func sentence(text string) string {
 	if text == "" {

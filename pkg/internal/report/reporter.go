@@ -107,5 +107,13 @@ func (r *Reporter) Resolve(key string) (failed bool) {
 	return last.failed
 }
 
+// Reported reports whether a problem under key is still open.
+func (r *Reporter) Reported(key string) bool {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	_, open := r.open[key]
+	return open
+}
+
 // Recheck looks again at a message that an earlier leader left on a PV.
 func (r *Reporter) Recheck(volume string) { r.status.recheck(r.status.cluster.Volumes.Get(volume)) }

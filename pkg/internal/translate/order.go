@@ -196,7 +196,7 @@ func (o *Order) renderTemplates(in Input) error {
 		return nil
 	}
 	for _, name := range slices.Sorted(maps.Keys(in.Policy.Params)) {
-		value, err := in.Policy.Params[name].Render(in.lookup)
+		value, err := in.Policy.Params[name].Render(in.Lookup)
 		if err != nil {
 			return fmt.Errorf("%s%s: %w", wellknown.ClassParamPrefix, name, err)
 		}
@@ -212,7 +212,8 @@ func (o *Order) renderTemplates(in Input) error {
 	return nil
 }
 
-func (in Input) lookup(token Token) (string, bool) {
+// Lookup returns the value of a token.
+func (in Input) Lookup(token Token) (string, bool) {
 	var from map[string]string
 	switch token.Field {
 	case "pvc.name":
@@ -232,7 +233,9 @@ func (in Input) lookup(token Token) (string, bool) {
 	case FieldNamespaceAnnotations:
 		from = in.Namespace.Annotations
 	}
-	in.Read(token)
+	if in.Read != nil {
+		in.Read(token)
+	}
 	value, found := from[token.Key]
 	return value, found
 }

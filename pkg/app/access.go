@@ -1,0 +1,170 @@
+package app
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"slices"
+	"strings"
+
+	"k8s.io/klog/v2"
+
+	"github.com/csi-outrigger/outrigger/pkg/internal/cluster"
+	"github.com/csi-outrigger/outrigger/pkg/wellknown"
+)
+
+const storageGroup = "storage.k8s.io"
+
+func rule(group, resource, verbs string) cluster.Rule {
+	return cluster.Rule{Group: group, Resource: resource, Verbs: strings.Fields(verbs)}
+}
+
+func inNamespace(namespace string, rules ...cluster.Rule) []cluster.Rule {
+	for i := range rules {
+		rules[i].Namespace = namespace
+	}
+	return rules
+}
+
+// grants is which of the optional permissions this process has.
+type grants struct {
+	journal, status, nodes bool
+}
+
+// wanted is an optional permission, and what is lost without it.
+type wanted struct {
+	rules   []cluster.Rule
+	loss    string
+	granted *bool
+}
+
+func (s *sidecar) topology() bool {
+	return s.driver.Capabilities.Topology && s.gates.enabled(gateTopology)
+}
+
+// watchesNodes reports whether the provisioner takes its topology from Node and CSINode objects.
+func (s *sidecar) watchesNodes() bool {
+	return s.runs(wellknown.RoleProvisioner) && s.topology() && !s.nodeDeployment
+}
+
+func (s *sidecar) publishes() bool {
+	return s.runs(wellknown.RoleAttacher) && s.driver.Capabilities.Publish
+}
+
+// needs says which caches the roles call for.
+func (s *sidecar) needs() cluster.Needs {
+	provisions, recycles := s.runs(wellknown.RoleProvisioner), s.runs(wellknown.RoleRecycler)
+	return cluster.Needs{
+		Claims: provisions, Classes: provisions,
+		Volumes:     provisions || recycles || s.publishes(),
+		Attachments: s.runs(wellknown.RoleAttacher) || recycles || s.driver.Capabilities.Publish,
+		Nodes:       s.watchesNodes() || s.publishes() && s.grants.nodes,
+		CSINodes:    s.watchesNodes() || s.publishes(),
+	}
+}
+
+// essential lists the permissions without which a role cannot work.
+func (s *sidecar) essential(role string) []cluster.Rule {
+	var rules []cluster.Rule
+	add := func(needed bool, more ...cluster.Rule) {
+		if needed {
+			rules = append(rules, more...)
+		}
+	}
+	publish := s.driver.Capabilities.Publish
+	switch role {
+	case wellknown.RoleProvisioner:
+		add(true, rule("", "persistentvolumes", "get list watch create patch delete"), rule("", "persistentvolumeclaims", "get list watch"),
+			rule(storageGroup, "storageclasses", "list watch"))
+		add(publish, rule(storageGroup, "volumeattachments", "list watch"))
+		add(s.watchesNodes(), rule("", "nodes", "list watch"), rule(storageGroup, "csinodes", "list watch"))
+		add(s.capacity.enabled, inNamespace(os.Getenv("NAMESPACE"), rule(storageGroup, "csistoragecapacities", "list watch create update delete"))...)
+	case wellknown.RoleAttacher:
+		add(true, rule(storageGroup, "volumeattachments", "get list watch patch"), rule(storageGroup, "volumeattachments/status", "patch"))
+		add(publish, rule("", "persistentvolumes", "get list watch patch"), rule(storageGroup, "csinodes", "list watch"))
+	case wellknown.RoleRecycler:
+		add(true, rule("", "persistentvolumes", "get list watch patch"), rule(storageGroup, "volumeattachments", "list watch"))
+		add(true, inNamespace(s.recyclerNamespace(), rule("", "pods", "get list watch create delete"), rule("", "persistentvolumeclaims", "get list watch create delete"))...)
+	}
+	add(s.election.enabled, inNamespace(s.api.leaseNamespace, rule("coordination.k8s.io", "leases", "get create update"))...)
+	return rules
+}
+
+func (s *sidecar) optional(scope cluster.Scope) []wanted {
+	all := []wanted{
+		{rules: []cluster.Rule{rule("", "events", "create patch")}, loss: "no events"},
+		{rules: []cluster.Rule{rule("", "persistentvolumes/status", "patch")}, loss: "no status message on PVs", granted: &s.grants.status},
+	}
+	if s.runs(wellknown.RoleProvisioner) {
+		all = append(all, wanted{rules: []cluster.Rule{rule("", "persistentvolumeclaims", "update")}, loss: "no cloning, and no handing a claim back to the scheduler"})
+	}
+	if s.runs(wellknown.RoleProvisioner) && s.journal != journalOff {
+		stored := rule("", "configmaps", "get update")
+		stored.Name = wellknown.JournalName(scope.Driver, scope.Node)
+		all = append(all,
+			wanted{rules: inNamespace(s.api.namespace, rule("", "configmaps", "create"), stored), loss: "NO JOURNAL, so a crash can leak a volume", granted: &s.grants.journal},
+			wanted{rules: []cluster.Rule{rule("", "events", "list")}, loss: "without election, recovered volumes are retained"})
+	}
+	if s.publishes() {
+		all = append(all, wanted{rules: []cluster.Rule{rule("", "nodes", "list watch")}, loss: "a mounted volume can be detached", granted: &s.grants.nodes})
+	}
+	return all
+}
+
+// checkAccess asks the API server what this process may do. A missing essential
+// permission is an error; the missing optional ones make one warning.
+func (s *sidecar) checkAccess(ctx context.Context, scope cluster.Scope) error {
+	implicit := !s.flags.Changed("controllers")
+	dropAttacher := func() { s.controllers = []string{wellknown.RoleProvisioner} }
+	if implicit && s.nodeDeployment {
+		dropAttacher()
+	}
+	var rules []cluster.Rule
+	for _, role := range s.controllers {
+		rules = append(rules, s.essential(role)...)
+	}
+	for _, w := range s.optional(scope) {
+		rules = append(rules, w.rules...)
+	}
+	var access cluster.Access
+	if err := persist(ctx, "Cannot reach the API server", func() (err error) {
+		access, err = cluster.Review(ctx, s.api.client(unlimited, 0), rules)
+		return err
+	}); err != nil {
+		return err
+	}
+
+	if implicit && !s.driver.Capabilities.Publish && !access.Has(s.essential(wellknown.RoleAttacher)...) {
+		dropAttacher() // such a driver usually runs without an attacher
+	}
+	for _, role := range s.controllers {
+		if missing := access.Missing(s.essential(role)...); len(missing) > 0 {
+			return fmt.Errorf("the %s lacks permissions; add these rules, or leave the role out of --controllers: %s", role, listRules(missing))
+		}
+	}
+	var losses []string
+	for _, w := range s.optional(scope) {
+		missing := access.Missing(w.rules...)
+		if w.granted != nil {
+			*w.granted = len(missing) == 0
+		}
+		if len(missing) > 0 && w.granted == &s.grants.journal && s.journal == journalRequired {
+			return fmt.Errorf("--journal=required lacks permissions; add these rules: %s", listRules(missing))
+		}
+		if len(missing) > 0 {
+			losses = append(losses, fmt.Sprintf("%s (add %s)", w.loss, listRules(missing)))
+		}
+	}
+	if len(losses) > 0 {
+		klog.FromContext(ctx).Info("WARNING: permissions are missing: " + strings.Join(losses, "; "))
+	}
+	return nil
+}
+
+func listRules(rules []cluster.Rule) string {
+	var texts []string
+	for _, rule := range rules {
+		texts = append(texts, rule.String())
+	}
+	return strings.Join(slices.Compact(texts), " and ")
+}

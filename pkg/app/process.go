@@ -1,0 +1,46 @@
+package app
+
+import (
+	"errors"
+	"log/slog"
+	"runtime"
+	"strings"
+
+	"github.com/KimMachineGun/automemlimit/memlimit"
+	"k8s.io/component-base/featuregate"
+	logsapi "k8s.io/component-base/logs/api/v1"
+	_ "k8s.io/component-base/logs/json/register" // --logging-format=json
+	"k8s.io/klog/v2"
+)
+
+// setUpProcess puts into effect what is global to the process: logging and the Go runtime.
+func setUpProcess(o *options) error {
+	logGates := featuregate.NewFeatureGate()
+	if err := logsapi.AddFeatureGates(logGates); err != nil {
+		return err
+	}
+	// Never off: a context's logger is what keeps Secrets out of client-go's log.
+	values := map[string]bool{string(logsapi.ContextualLogging): true}
+	for _, name := range []string{gateLoggingAlpha, gateLoggingBeta} {
+		values[name] = o.gates.enabled(name)
+	}
+	if err := logGates.SetFromMap(values); err != nil {
+		return err
+	}
+	if err := logsapi.ValidateAndApply(o.logging, logGates); err != nil {
+		// Its errors name fields of a configuration file.
+		return errors.New(strings.NewReplacer("format:", "--logging-format:", "vmodule", "--vmodule", "verbosity:", "-v:", "\n", " ").Replace(err.Error()))
+	}
+	for _, warning := range o.warnings {
+		klog.Background().Info("WARNING: " + warning)
+	}
+
+	if o.automaxprocs {
+		runtime.SetDefaultGOMAXPROCS()
+	}
+	// The rest of the container's limit is for the binary and the stacks. GOMEMLIMIT beats this.
+	if _, err := memlimit.Set(memlimit.WithRatio(0.8), memlimit.WithLogger(slog.New(slog.DiscardHandler))); err != nil {
+		klog.Background().V(2).Info("Found no memory limit", "reason", err.Error())
+	}
+	return nil
+}

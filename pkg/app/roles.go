@@ -1,0 +1,108 @@
+package app
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"math/rand/v2"
+	"slices"
+	"strings"
+	"time"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/csi-outrigger/outrigger/pkg/internal/cluster"
+	"github.com/csi-outrigger/outrigger/pkg/internal/controller/attach"
+	"github.com/csi-outrigger/outrigger/pkg/internal/controller/provision"
+	"github.com/csi-outrigger/outrigger/pkg/internal/driver"
+	"github.com/csi-outrigger/outrigger/pkg/internal/journal"
+	"github.com/csi-outrigger/outrigger/pkg/internal/leader"
+	"github.com/csi-outrigger/outrigger/pkg/internal/report"
+	"github.com/csi-outrigger/outrigger/pkg/internal/translate"
+	"github.com/csi-outrigger/outrigger/pkg/wellknown"
+)
+
+// elect wires the enabled roles to their Leases.
+func (s *sidecar) elect(ctx context.Context) (*leader.Set, error) {
+	e := s.election
+	cfg := leader.Config{
+		Identity: s.identity, Labels: e.labels, LeaseDuration: e.duration, RenewDeadline: e.renew, RetryPeriod: e.retry,
+		KeepOnExit: !s.gates.enabled(gateReleaseOnExit), Journaled: s.grants.journal,
+		DriverDown: s.driver.DownFor, DriverGrace: e.driverGrace, Registry: s.registry,
+	}
+	if e.enabled {
+		// Never behind a rate limit: a busy leader must still renew.
+		cfg.Leases = s.api.client(unlimited, 0).CoordinationV1().Leases(s.api.leaseNamespace)
+	}
+	add := func(role string, lead func(leader.Term)) {
+		cfg.Roles = append(cfg.Roles, leader.Role{Name: role, Lease: wellknown.LeaseName(role, s.driver.Name), Lead: lead})
+	}
+	if s.runs(wellknown.RoleProvisioner) {
+		lead, err := s.provisionerRole(ctx)
+		if err != nil {
+			return nil, err
+		}
+		add(wellknown.RoleProvisioner, lead)
+	}
+	if s.runs(wellknown.RoleAttacher) {
+		add(wellknown.RoleAttacher, s.attacherRole())
+	}
+	return leader.New(cfg), nil
+}
+
+// view returns a role's own rate-limited view of the cluster, and how it reports.
+func (s *sidecar) view(role string) (*cluster.Cluster, report.Config) {
+	view := s.cluster.WithClient(s.api.limited())
+	return view, report.Config{Role: role, Events: s.events, Cluster: view, WriteStatus: s.grants.status}
+}
+
+func (s *sidecar) provisionerRole(ctx context.Context) (func(leader.Term), error) {
+	role, scope := s.provisioner, s.cluster.Scope
+	cfg := provision.Config{Options: s.provision, Queues: s.queues, Metrics: provision.NewMetrics(s.registry, s.grants.journal)}
+	cfg.Cluster, cfg.Report = s.view(wellknown.RoleProvisioner)
+	cfg.Workers, cfg.Backoff, cfg.Resync, cfg.LateCallWait = role.workers, role.backoff, role.resync, s.lateWait(role)
+	cfg.Settings.DefaultFSType, cfg.Settings.MultiWriter = role.fsType, s.driver.Capabilities.SingleNodeMultiWriter
+	cfg.CrossNamespace, cfg.AttributesClasses = s.gates.enabled(gateCrossNamespace), s.attributesClasses(ctx)
+	cfg.Maker = translate.Maker{
+		Driver: scope.Driver, Topology: s.topology() || s.nodeDeployment, Attaches: s.publishes(),
+		Identity: strings.TrimSuffix(fmt.Sprintf("%d-%d-%s-%s", time.Now().UnixMilli(), rand.N(10000), scope.Driver, scope.Node), "-"),
+	}
+	cfg.Journal = journal.Config{Namespace: s.api.namespace, Driver: scope.Driver, Node: scope.Node, Writer: s.identity}
+	if s.grants.journal {
+		cfg.Journal.Store = cfg.Cluster.Client.CoreV1().ConfigMaps(s.api.namespace)
+	}
+	return func(term leader.Term) {
+		cfg := cfg
+		cfg.Driver = driver.Client{Driver: s.driver, Timeout: role.timeout, Fence: term.Check}
+		if term.Lease != "" {
+			cfg.Journal.Term = &journal.Term{Lease: term.Lease, Transitions: term.Transitions, Since: term.Since}
+		}
+		provision.Run(term.Intake, term.Work, term.Held, cfg)
+	}, nil
+}
+
+// attributesClasses is the gate VolumeAttributesClass: unless it is set, it is off on a cluster without that kind.
+func (s *sidecar) attributesClasses(ctx context.Context) bool {
+	if _, set := s.gates[gateAttributes]; set || !s.driver.Capabilities.Modify {
+		return s.gates.enabled(gateAttributes)
+	}
+	var kinds metav1.APIResourceList
+	// Only a clear "no" switches it off: ignoring a claim's class silently is the worse mistake.
+	err := s.cluster.Client.StorageV1().RESTClient().Get().Do(ctx).Into(&kinds)
+	return err != nil || slices.ContainsFunc(kinds.APIResources, func(r metav1.APIResource) bool { return r.Kind == "VolumeAttributesClass" })
+}
+
+func (s *sidecar) attacherRole() func(leader.Term) {
+	role, able := s.attacher, s.driver.Capabilities
+	cfg := attach.Config{Options: s.attach, Queues: s.queues, Elected: s.election.enabled}
+	cfg.Cluster, cfg.Report = s.view(wellknown.RoleAttacher)
+	cfg.Workers, cfg.Backoff, cfg.Resync, cfg.LateCallWait = role.workers, role.backoff, role.resync, s.lateWait(role)
+	cfg.Settings = translate.Settings{DefaultFSType: role.fsType, ReadOnly: able.PublishReadOnly, MultiWriter: able.SingleNodeMultiWriter}
+	cfg.ErrorCodes = s.gates.enabled(gateErrorCodes)
+	return func(term leader.Term) {
+		cfg.Driver = driver.Client{Driver: s.driver, Timeout: role.timeout, Fence: term.Check}
+		attach.Run(term.Intake, term.Work, cfg)
+	}
+}
+
+func (s *sidecar) recyclerNamespace() string { return cmp.Or(s.recycler.namespace, s.api.namespace) }

@@ -1,0 +1,149 @@
+package cluster
+
+import (
+	"context"
+	"encoding/json"
+	"slices"
+	"strconv"
+
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/resource"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/client-go/rest"
+)
+
+// The custom resources below are read on demand and never watched, so that a
+// missing CRD or permission troubles only the claims that need it.
+
+// SnapshotGroup is the API group of VolumeSnapshots.
+const SnapshotGroup = "snapshot.storage.k8s.io"
+
+const (
+	snapshotAPI = "/apis/" + SnapshotGroup + "/v1"
+	grantAPI    = "/apis/gateway.networking.k8s.io/v1beta1"
+)
+
+// Snapshot is what a restore reads of a VolumeSnapshot.
+type Snapshot struct {
+	metav1.ObjectMeta `json:"metadata"`
+	Status            struct {
+		Content     string             `json:"boundVolumeSnapshotContentName"`
+		ReadyToUse  bool               `json:"readyToUse"`
+		RestoreSize *resource.Quantity `json:"restoreSize"`
+	} `json:"status"`
+	whole []byte
+}
+
+// SnapshotContent is what a restore reads of a VolumeSnapshotContent.
+type SnapshotContent struct {
+	metav1.ObjectMeta `json:"metadata"`
+	Spec              struct {
+		Driver           string                       `json:"driver"`
+		Snapshot         corev1.ObjectReference       `json:"volumeSnapshotRef"`
+		SourceVolumeMode *corev1.PersistentVolumeMode `json:"sourceVolumeMode"`
+	} `json:"spec"`
+	Status struct {
+		Handle string `json:"snapshotHandle"`
+	} `json:"status"`
+}
+
+// ReferenceGrant lets objects in other namespaces refer to some in its own.
+type ReferenceGrant struct {
+	Spec struct {
+		From []grantParty `json:"from"`
+		To   []grantParty `json:"to"`
+	} `json:"spec"`
+}
+
+type grantParty struct {
+	Group     string `json:"group"`
+	Kind      string `json:"kind"`
+	Namespace string `json:"namespace"`
+	Name      string `json:"name"`
+}
+
+// Permits reports whether claims in a namespace may use the given object.
+func (g ReferenceGrant) Permits(namespace, group, kind, name string) bool {
+	return slices.Contains(g.Spec.From, grantParty{Kind: "PersistentVolumeClaim", Namespace: namespace}) &&
+		(slices.Contains(g.Spec.To, grantParty{Group: group, Kind: kind}) || slices.Contains(g.Spec.To, grantParty{Group: group, Kind: kind, Name: name}))
+}
+
+func (c *Cluster) custom(verb, api, namespace, resource string) *rest.Request {
+	return c.Client.CoreV1().RESTClient().Verb(verb).AbsPath(api).NamespaceIfScoped(namespace, namespace != "").Resource(resource).
+		SetHeader("Accept", runtime.ContentTypeJSON).SetHeader("Content-Type", runtime.ContentTypeJSON)
+}
+
+func fetch[T any](ctx context.Context, request *rest.Request) (obj *T, body []byte, err error) {
+	result := request.Do(ctx)
+	if err := result.Error(); err != nil {
+		return nil, nil, err
+	}
+	body, _ = result.Raw()
+	obj = new(T)
+	return obj, body, json.Unmarshal(body, obj)
+}
+
+// Snapshot reads a VolumeSnapshot.
+func (c *Cluster) Snapshot(ctx context.Context, namespace, name string) (*Snapshot, error) {
+	snapshot, body, err := fetch[Snapshot](ctx, c.custom("GET", snapshotAPI, namespace, "volumesnapshots").Name(name))
+	if err != nil {
+		return nil, err
+	}
+	snapshot.whole = body
+	return snapshot, nil
+}
+
+// SaveSnapshotFinalizers writes back the finalizers of a snapshot that Snapshot
+// returned. It updates, because upstream's RBAC does not allow a patch.
+func (c *Cluster) SaveSnapshotFinalizers(ctx context.Context, snapshot *Snapshot) error {
+	var whole unstructured.Unstructured
+	if err := whole.UnmarshalJSON(snapshot.whole); err != nil {
+		return err
+	}
+	whole.SetFinalizers(snapshot.Finalizers)
+	body, err := whole.MarshalJSON()
+	if err != nil {
+		return err
+	}
+	return c.custom("PUT", snapshotAPI, snapshot.Namespace, "volumesnapshots").Name(snapshot.Name).Body(body).Do(ctx).Error()
+}
+
+// SnapshotContent reads a VolumeSnapshotContent.
+func (c *Cluster) SnapshotContent(ctx context.Context, name string) (*SnapshotContent, error) {
+	content, _, err := fetch[SnapshotContent](ctx, c.custom("GET", snapshotAPI, "", "volumesnapshotcontents").Name(name))
+	return content, err
+}
+
+// EachSnapshot visits every VolumeSnapshot of the cluster.
+func (c *Cluster) EachSnapshot(ctx context.Context, visit func(*Snapshot)) error {
+	return eachCustom(ctx, func() *rest.Request { return c.custom("GET", snapshotAPI, "", "volumesnapshots") }, visit)
+}
+
+// ReferenceGrants lists the grants of a namespace.
+func (c *Cluster) ReferenceGrants(ctx context.Context, namespace string) ([]ReferenceGrant, error) {
+	var grants []ReferenceGrant
+	err := eachCustom(ctx, func() *rest.Request { return c.custom("GET", grantAPI, namespace, "referencegrants") },
+		func(grant *ReferenceGrant) { grants = append(grants, *grant) })
+	return grants, err
+}
+
+func eachCustom[T any](ctx context.Context, request func() *rest.Request, visit func(*T)) error {
+	type list struct {
+		metav1.ListMeta `json:"metadata"`
+		Items           []*T `json:"items"`
+	}
+	for token := ""; ; {
+		page, _, err := fetch[list](ctx, request().Param("limit", strconv.Itoa(pageSize)).Param("continue", token))
+		if err != nil {
+			return err
+		}
+		for _, item := range page.Items {
+			visit(item)
+		}
+		if token = page.Continue; token == "" {
+			return nil
+		}
+	}
+}

@@ -1,0 +1,236 @@
+package attach
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/container-storage-interface/spec/lib/go/csi"
+	corev1 "k8s.io/api/core/v1"
+	storagev1 "k8s.io/api/storage/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/csi-outrigger/outrigger/pkg/internal/cluster"
+	"github.com/csi-outrigger/outrigger/pkg/internal/driver"
+	"github.com/csi-outrigger/outrigger/pkg/internal/report"
+	"github.com/csi-outrigger/outrigger/pkg/internal/translate"
+	"github.com/csi-outrigger/outrigger/pkg/wellknown"
+)
+
+// attach records on the attachment all that a detach needs, publishes, and marks it attached.
+func (c *controller) attach(ctx context.Context, va *storagev1.VolumeAttachment) error {
+	if !c.Driver.Capabilities.Publish {
+		return c.markAttached(ctx, va, nil)
+	}
+	v, err := c.resolve(ctx, va)
+	if err != nil {
+		return err
+	}
+	if v.pv != nil && v.pv.DeletionTimestamp != nil && !va.Status.Attached {
+		return report.Failf("PV %s is marked for deletion", v.pv.Name).Hint("A PV that is being deleted cannot be attached; to keep its data, set its policy to Retain and create a new PV for the volume")
+	}
+	request, err := c.publishRequest(ctx, va, v)
+	if err != nil {
+		return err
+	}
+	if left := c.lateUnpublish.Left(c.pair(va)); left > 0 {
+		return report.Waitf("an earlier detach timed out and could still land, so attaching waits for --late-call-wait").After(left)
+	}
+	if err := c.Driver.Ready(); err != nil {
+		return err
+	}
+	release, err := c.publishSlot(ctx, va)
+	if err != nil {
+		return err
+	}
+	defer release()
+	if va, err = c.record(ctx, va, v, request.NodeId); err != nil || !c.needsAttach(va) {
+		return cluster.IgnoreNotFound(err)
+	}
+
+	publishContext, err := c.Driver.Publish(ctx, request, v.migrated)
+	if driver.OutcomeOf(err) == driver.InDoubt {
+		c.latePublish.Extend(c.pair(va), time.Now().Add(c.LateCallWait))
+	}
+	if err != nil {
+		return c.publishProblem(va, v, err).Poll(c.Cluster.Secrets.Changed(v.spec.CSI.ControllerPublishSecretRef, request.Secrets)...)
+	}
+	return c.markAttached(ctx, va, publishContext)
+}
+
+func (c *controller) markAttached(ctx context.Context, va *storagev1.VolumeAttachment, publishContext map[string]string) error {
+	if err := c.Cluster.SetAttachmentStatus(ctx, va, storagev1.VolumeAttachmentStatus{Attached: true, AttachmentMetadata: publishContext}); err != nil {
+		return cluster.IgnoreNotFound(c.unlessChanged(ctx, va, err))
+	}
+	repaired := c.lost.Get(va.UID)
+	c.lost.Delete(va.UID)
+	c.succeeded(ctx, attaching, va, repaired || va.Status.AttachError != nil)
+	return nil
+}
+
+// volume is what an attachment is about.
+type volume struct {
+	// spec has a CSI source. pv is nil for an inline volume.
+	spec     *corev1.PersistentVolumeSpec
+	pv       *corev1.PersistentVolume
+	migrated bool
+}
+
+func (c *controller) resolve(ctx context.Context, va *storagev1.VolumeAttachment) (volume, error) {
+	name, inline := va.Spec.Source.PersistentVolumeName, va.Spec.Source.InlineVolumeSpec
+	switch {
+	case name == nil && inline != nil && inline.CSI != nil:
+		return volume{spec: inline}, nil
+	case name == nil || inline != nil:
+		return volume{}, report.Failf("the attachment must have either a persistentVolumeName or an inlineVolumeSpec with a CSI source").Hint("Delete it")
+	}
+	pv := c.Cluster.Volumes.Get(*name)
+	if pv == nil {
+		// The two watches are not in step, and a Warning should be true.
+		live, err := c.Cluster.Client.CoreV1().PersistentVolumes().Get(ctx, *name, metav1.GetOptions{})
+		if cluster.IgnoreNotFound(err) != nil {
+			return volume{}, err
+		}
+		if err != nil {
+			return volume{}, report.Failf("PV %s does not exist", *name).Hint("Create it again with the volume's handle").On(topicVolume(*name))
+		}
+		if c.Cluster.Scope.Handle(live) != "" {
+			if c.Cluster.Volumes.Observe(live); c.Cluster.Volumes.Get(*name) == nil {
+				return volume{}, report.Failf("PV %s is not accessible from this node", *name).Hint("Check its node affinity")
+			}
+			return volume{}, report.Quietf("the PV has just arrived").After(0) // the lock was taken without its handle
+		}
+		pv = live
+	}
+	spec, migrated, err := translate.CSISpec(pv, c.Driver.Name)
+	return volume{spec, pv, migrated}, err
+}
+
+// nodeID returns the driver's present ID of a node.
+func (c *controller) nodeID(ctx context.Context, name string) (string, error) {
+	node := c.Cluster.CSINodes.Get(name)
+	if node == nil {
+		live, err := c.Cluster.Client.StorageV1().CSINodes().Get(ctx, name, metav1.GetOptions{})
+		if node = live; err != nil {
+			node = &storagev1.CSINode{}
+		}
+	}
+	for _, registered := range node.Spec.Drivers {
+		if registered.Name == c.Driver.Name {
+			return registered.NodeID, nil
+		}
+	}
+	return "", report.Failf("driver %s is not registered on that node: its CSINode has no entry for it", c.Driver.Name).
+		Hint("Check that the driver's node plugin runs there").On(topicNode(name))
+}
+
+func (c *controller) publishRequest(ctx context.Context, va *storagev1.VolumeAttachment, v volume) (*csi.ControllerPublishVolumeRequest, error) {
+	nodeID, err := c.nodeID(ctx, va.Spec.NodeName)
+	if err != nil {
+		return nil, err
+	}
+	request, err := translate.PublishRequest(c.Settings, v.spec, nodeID)
+	if err != nil {
+		return nil, report.Fail(err).Hint("Correct the PV's access modes").On(v.topic())
+	}
+	request.Secrets, err = report.Secret(ctx, c.Cluster.Secrets, v.spec.CSI.ControllerPublishSecretRef)
+	return request, err
+}
+
+func (v volume) topic() string {
+	if v.pv == nil {
+		return ""
+	}
+	return topicVolume(v.pv.Name)
+}
+
+// publishSlot waits for room under the limits. A full node must not tie up a worker, so that wait is left to the queue.
+func (c *controller) publishSlot(ctx context.Context, va *storagev1.VolumeAttachment) (release func(), err error) {
+	node := va.Spec.NodeName
+	count := func(change int) bool {
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		if c.PublishesPerNode > 0 && c.publishing[node]+change > c.PublishesPerNode {
+			return false
+		}
+		if c.publishing[node] += change; c.publishing[node] == 0 {
+			delete(c.publishing, node)
+		}
+		return true
+	}
+	if !count(+1) {
+		return nil, report.Quietf("waiting for other publishes to node %s", node).On(topicSlot(node)).Turn()
+	}
+	leave := func() {
+		if count(-1); c.PublishesPerNode > 0 {
+			c.attaching.Signal(topicSlot(node))
+		}
+	}
+	releaseSlot, err := c.Driver.Slot(ctx, driver.OpPublish, c.tenant(va))
+	if err != nil {
+		leave()
+		return nil, err
+	}
+	return func() { releaseSlot(); leave() }, nil
+}
+
+// record puts the finalizers and all that a detach needs in place, and returns the attachment as
+// the API server has it now. From here on the volume counts as possibly attached.
+func (c *controller) record(ctx context.Context, va *storagev1.VolumeAttachment, v volume, nodeID string) (*storagev1.VolumeAttachment, error) {
+	held := slices.Contains(va.Finalizers, c.finalizer)
+	if old := va.Annotations[wellknown.AnnNodeID]; held && old != "" && old != nodeID {
+		// Once the old ID is overwritten, nothing could undo a publish to it.
+		if err := c.unpublish(ctx, va); err != nil {
+			return nil, fmt.Errorf("the node's ID was %s, and the volume must be detached from that first: %w", old, err)
+		}
+	}
+	if v.pv != nil && v.pv.DeletionTimestamp == nil && !slices.Contains(v.pv.Finalizers, c.finalizer) {
+		if _, err := c.Cluster.PatchVolume(ctx, v.pv, cluster.VolumePatch{Metadata: cluster.Metadata{AddFinalizers: []string{c.finalizer}}}); err != nil {
+			return nil, errors.New("cannot add the finalizer to the PV: " + err.Error())
+		}
+	}
+	annotations := map[string]*string{wellknown.AnnNodeID: &nodeID, wellknown.AnnVolumeHandle: &v.spec.CSI.VolumeHandle, wellknown.AnnPublishSecret: nil}
+	if ref := v.spec.CSI.ControllerPublishSecretRef; ref != nil {
+		key := cluster.Key(ref.Namespace, ref.Name)
+		annotations[wellknown.AnnPublishSecret] = &key
+	}
+	// Sent on retries too, when it changes nothing: it proves that the attachment is still wanted.
+	patched, err := c.Cluster.PatchAttachment(ctx, va, cluster.Metadata{AddFinalizers: []string{c.finalizer}, Annotations: annotations})
+	if err != nil {
+		return nil, c.unlessChanged(ctx, va, err)
+	}
+	if !held && c.Cluster.Attachments.Get(va.Name) != nil {
+		c.recorded.Set(va.UID, true)
+	}
+	return patched, nil
+}
+
+// unlessChanged returns err, unless it only means that the attachment was deleted or replaced meanwhile.
+func (c *controller) unlessChanged(ctx context.Context, va *storagev1.VolumeAttachment, err error) error {
+	live, getErr := c.Cluster.Client.StorageV1().VolumeAttachments().Get(ctx, va.Name, metav1.GetOptions{})
+	if getErr == nil && (live.UID != va.UID || live.DeletionTimestamp != nil && va.DeletionTimestamp == nil) {
+		return report.Quietf("the attachment has changed")
+	}
+	return err
+}
+
+// publishProblem adds to a failed publish the likeliest reason that the driver cannot know by name.
+func (c *controller) publishProblem(va *storagev1.VolumeAttachment, v volume, err error) *report.Problem {
+	handle := v.spec.CSI.VolumeHandle
+	problem := report.Call(err).On(topicNode(va.Spec.NodeName), v.topic())
+	var others []string
+	for _, other := range c.Cluster.AttachmentsOf(handle) {
+		if other.Spec.NodeName != va.Spec.NodeName && slices.Contains(other.Finalizers, c.finalizer) || other.Status.Attached && other.UID != va.UID {
+			others = append(others, other.Spec.NodeName)
+		}
+	}
+	if len(others) == 0 {
+		return problem
+	}
+	slices.Sort(others)
+	return problem.On(topicHandle(handle)).Hint("The volume also has an attachment on node %s; if it cannot be shared, stop the pod that uses it there",
+		strings.Join(others[:min(len(others), 3)], ", "))
+}

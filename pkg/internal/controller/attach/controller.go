@@ -1,0 +1,185 @@
+// Package attach turns VolumeAttachments into ControllerPublishVolume and
+// ControllerUnpublishVolume, and repairs attachments that the backend lost.
+package attach
+
+import (
+	"context"
+	"slices"
+	"sync"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	storagev1 "k8s.io/api/storage/v1"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/klog/v2"
+
+	"github.com/csi-outrigger/outrigger/pkg/internal/cluster"
+	"github.com/csi-outrigger/outrigger/pkg/internal/driver"
+	"github.com/csi-outrigger/outrigger/pkg/internal/queue"
+	"github.com/csi-outrigger/outrigger/pkg/internal/report"
+	"github.com/csi-outrigger/outrigger/pkg/internal/translate"
+	"github.com/csi-outrigger/outrigger/pkg/wellknown"
+)
+
+// Options are the attacher's flags.
+type Options struct {
+	Workers int
+	Backoff queue.Backoff
+	Resync  time.Duration
+
+	Settings translate.Settings
+	// ErrorCodes is the gate MutableCSINodeAllocatableCount.
+	ErrorCodes       bool
+	LateCallWait     time.Duration
+	PublishesPerNode int
+	ReconcileSync    time.Duration
+	MaxEntries       int
+	MaxRepairs       int
+}
+
+// Config is all that one term of the attacher needs.
+type Config struct {
+	Options
+	Cluster *cluster.Cluster
+	Driver  driver.Client
+	Report  report.Config
+	Queues  *queue.Metrics
+	// Elected means that the caches were filled while another replica was at work.
+	Elected bool
+}
+
+// Topics that wake keys.
+func topicNode(name string) string   { return "node/" + name }
+func topicMounts(node string) string { return "mounts/" + node }
+func topicVolume(name string) string { return "volume/" + name }
+func topicHandle(h string) string    { return "handle/" + h }
+func topicSlot(node string) string   { return "slot/" + node }
+
+type controller struct {
+	Config
+	finalizer string
+	started   time.Time
+	reporter  *report.Reporter
+
+	// Attaching and detaching have their own workers, so that slow clean-up never holds up set-up.
+	attaching, detaching, volumes *queue.Queue[string]
+	// locks allows one call at a time per volume and node.
+	locks queue.Locks
+	// latePublish and lateUnpublish hold, per volume and node, until when a call that timed out may still land.
+	latePublish, lateUnpublish queue.Deadlines
+
+	// recorded marks the attachments that this term began, so that it knows of every call made for them.
+	recorded queue.Map[types.UID, bool]
+	// unpublished marks the attachments that wait for their second unpublish.
+	unpublished queue.Map[types.UID, bool]
+	// lost marks the attachments that the backend has dropped.
+	lost queue.Map[types.UID, bool]
+
+	mu         sync.Mutex
+	publishing map[string]int // by node
+}
+
+// Run attaches and detaches until intake ends. Running calls get until work ends.
+func Run(intake, work context.Context, cfg Config) {
+	c := newController(cfg)
+	defer c.watch()()
+	if c.Elected {
+		var caches sync.WaitGroup
+		caches.Go(func() { c.Cluster.Attachments.CatchUp(intake, c.started) })
+		caches.Go(func() { c.Cluster.Volumes.CatchUp(intake, c.started) })
+		caches.Wait()
+	}
+	c.enqueueAll()
+	var workers sync.WaitGroup
+	for _, run := range []func(intake, work context.Context){c.attaching.Run, c.detaching.Run, c.volumes.Run, c.reporter.Run} {
+		workers.Go(func() { run(intake, work) })
+	}
+	workers.Go(func() { queue.Every(intake, c.Resync, c.enqueueAll) })
+	if c.Driver.Capabilities.Publish && c.Driver.Capabilities.ListPublished {
+		workers.Go(func() { queue.Every(intake, c.ReconcileSync, func() { c.findLost(intake) }) })
+	}
+	workers.Wait()
+}
+
+func newController(cfg Config) *controller {
+	c := &controller{Config: cfg, finalizer: wellknown.AttacherFinalizer(cfg.Driver.Name), started: time.Now(), publishing: map[string]int{}}
+	c.reporter = report.New(cfg.Report, func(pv *corev1.PersistentVolume) bool {
+		return slices.ContainsFunc(c.Cluster.Attachments.Find(cluster.OfVolume(pv.Name)), func(va *storagev1.VolumeAttachment) bool {
+			return c.needsAttach(va) || c.needsDetach(va)
+		})
+	})
+	newQueue := func(name string, d direction, reconcile func(context.Context, *storagev1.VolumeAttachment) error) *queue.Queue[string] {
+		return queue.New(queue.Config[string]{
+			Name: name, Workers: cfg.Workers, Backoff: cfg.Backoff, Metrics: cfg.Queues,
+			Reconcile: func(ctx context.Context, name string) error { return c.reconcile(ctx, d, name, reconcile) },
+			OnError: func(ctx context.Context, name string, err error, retry time.Duration) {
+				c.report(ctx, d, name, err, retry)
+			},
+			Group: func(name string) string { return c.tenant(c.Cluster.Attachments.Get(name)) },
+		})
+	}
+	c.attaching, c.detaching = newQueue("csi-attacher-va", attaching, c.attach), newQueue("outrigger-detach", detaching, c.detach)
+	c.volumes = queue.New(queue.Config[string]{
+		Name: "csi-attacher-pv", Workers: cfg.Workers, Backoff: cfg.Backoff, Metrics: cfg.Queues, Reconcile: c.releaseVolume,
+		OnError: func(ctx context.Context, name string, err error, _ time.Duration) {
+			if report.IsFailure(err) {
+				klog.FromContext(ctx).Error(err, "Cannot remove the attacher's finalizer", "pv", name)
+			}
+		},
+	})
+	return c
+}
+
+func (c *controller) needsAttach(va *storagev1.VolumeAttachment) bool {
+	here := c.Cluster.Scope.Node
+	return va != nil && va.DeletionTimestamp == nil && (here == "" || here == va.Spec.NodeName) &&
+		(!va.Status.Attached || c.lost.Get(va.UID) || va.Status.AttachError != nil)
+}
+
+func (c *controller) needsDetach(va *storagev1.VolumeAttachment) bool {
+	here := c.Cluster.Scope.Node
+	return va != nil && va.DeletionTimestamp != nil && (here == "" || here == va.Spec.NodeName) && slices.Contains(va.Finalizers, c.finalizer)
+}
+
+func (c *controller) needs(d direction, va *storagev1.VolumeAttachment) bool {
+	return d == attaching && c.needsAttach(va) || d == detaching && c.needsDetach(va)
+}
+
+// reconcile runs one direction's step for an attachment that needs it, under the lock of its volume and node.
+func (c *controller) reconcile(ctx context.Context, d direction, name string, step func(context.Context, *storagev1.VolumeAttachment) error) error {
+	if va := c.Cluster.Attachments.Get(name); c.needs(d, va) {
+		unlock, err := c.locks.Lock(ctx, c.pair(va))
+		if err != nil {
+			return err
+		}
+		defer unlock()
+		// It may have changed during the wait; a namesake has its own wake-up coming.
+		if now := c.Cluster.Attachments.Get(name); c.needs(d, now) && now.UID == va.UID {
+			if err := step(ctx, now); err != nil {
+				return report.Fail(err).On(driver.TopicUp)
+			}
+		}
+	}
+	c.reporter.Resolve(d.subject(name))
+	return nil
+}
+
+// pair names an attachment's volume and node.
+func (c *controller) pair(va *storagev1.VolumeAttachment) string {
+	return va.Spec.NodeName + "/" + c.Cluster.AttachmentHandle(va)
+}
+
+func (c *controller) volumeOf(va *storagev1.VolumeAttachment) *corev1.PersistentVolume {
+	if va == nil || va.Spec.Source.PersistentVolumeName == nil {
+		return nil
+	}
+	return c.Cluster.Volumes.Get(*va.Spec.Source.PersistentVolumeName)
+}
+
+// tenant is the namespace whose turn an attachment takes.
+func (c *controller) tenant(va *storagev1.VolumeAttachment) string {
+	if pv := c.volumeOf(va); pv != nil && pv.Spec.ClaimRef != nil {
+		return pv.Spec.ClaimRef.Namespace
+	}
+	return ""
+}

@@ -1,0 +1,220 @@
+package provision
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"sync"
+	"time"
+
+	"github.com/container-storage-interface/spec/lib/go/csi"
+	"google.golang.org/grpc/codes"
+	corev1 "k8s.io/api/core/v1"
+	storagev1 "k8s.io/api/storage/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/util/retry"
+
+	"github.com/csi-outrigger/outrigger/pkg/internal/cluster"
+	"github.com/csi-outrigger/outrigger/pkg/internal/driver"
+	"github.com/csi-outrigger/outrigger/pkg/internal/queue"
+	"github.com/csi-outrigger/outrigger/pkg/internal/report"
+	"github.com/csi-outrigger/outrigger/pkg/internal/topology"
+	"github.com/csi-outrigger/outrigger/pkg/internal/translate"
+	"github.com/csi-outrigger/outrigger/pkg/wellknown"
+)
+
+// nodeMap builds the topology map on demand, once per change of the nodes.
+type nodeMap struct {
+	cluster *cluster.Cluster
+
+	mu      sync.Mutex
+	current *topology.Map
+}
+
+func (n *nodeMap) invalidate() {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	n.current = nil
+}
+
+func (n *nodeMap) get() *topology.Map {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if n.current != nil {
+		return n.current
+	}
+	var nodes []topology.Node
+	if scope := n.cluster.Scope; scope.Node != "" {
+		node := topology.Node{Name: scope.Node, Labels: scope.Topology}
+		for key := range scope.Topology {
+			node.Keys = append(node.Keys, key)
+		}
+		nodes = append(nodes, node)
+	} else {
+		for registered := range n.cluster.CSINodes.All() {
+			if node := n.cluster.Nodes.Get(registered.Name); node != nil {
+				nodes = append(nodes, topology.Node{Name: node.Name, Keys: registered.Spec.Drivers[0].TopologyKeys, Labels: node.Labels})
+			}
+		}
+	}
+	n.current = topology.NewMap(nodes)
+	return n.current
+}
+
+// place sets where an order's volume may go.
+func (c *controller) place(order *translate.Order, claim *corev1.PersistentVolumeClaim, class *storagev1.StorageClass, policy translate.Policy) error {
+	if !c.Maker.Topology {
+		if len(policy.Zones) > 0 {
+			return report.Failf("StorageClass %s sets %s, but driver %s has no topology (or the Topology gate is off)", class.Name, wellknown.ClassZones, c.Driver.Name).
+				Hint("Remove that key")
+		}
+		return nil
+	}
+	requirement, err := c.nodes.get().Require(topology.Request{
+		ClaimName: claim.Name, Node: order.Node, Allowed: class.AllowedTopologies,
+		Zones: policy.Zones, ZoneKey: policy.ZoneKey, Strict: c.StrictTopology, Immediate: c.ImmediateTopology,
+	})
+	var nodeErr *topology.NodeError
+	switch {
+	case errors.As(err, &nodeErr):
+		return report.Fail(err).On(topicTopology + "/" + order.Node)
+	case err != nil:
+		return report.Fail(err).On(topicTopology)
+	}
+	order.Segments, order.FirstSegment = requirement.Segments, requirement.First
+	return nil
+}
+
+// usable reports whether a claim can still use the volume that was ordered for it.
+func (c *controller) usable(r *record, claim *corev1.PersistentVolumeClaim) bool {
+	selected, accessible := cluster.SelectedNode(claim), r.volume.GetAccessibleTopology()
+	switch {
+	case c.Cluster.Scope.Node != "":
+		return selected == c.Cluster.Scope.Node
+	case !c.Maker.Topology || len(accessible) == 0 || selected == "" && r.order.Node == "":
+		return true
+	}
+	// Binding without a node to go by would pin the pod to the old one's zone.
+	node := c.Cluster.Nodes.Get(selected)
+	return node != nil && (selected == r.order.Node || topology.Reaches(node.Labels, accessible))
+}
+
+// reconsiderNode hands a claim back to the scheduler if a planning error is its node's fault.
+func (c *controller) reconsiderNode(ctx context.Context, claim *corev1.PersistentVolumeClaim, err error) error {
+	var nodeErr *topology.NodeError
+	if !errors.As(err, &nodeErr) {
+		return err
+	}
+	if name := cluster.SelectedNode(claim); nodeErr.Unregistered && !c.nodeGone(ctx, name) {
+		// A new node is often selected a moment before its driver starts.
+		if left := c.RegistrationGrace - c.waited(claim); left > 0 {
+			return report.Waitf("%s; waiting up to %s for it", err.Error(), c.RegistrationGrace).On(topicTopology + "/" + name).After(left)
+		}
+		err = fmt.Errorf("%w, after %s of waiting; check the driver's node plugin there", err, c.RegistrationGrace)
+	}
+	return c.handBack(ctx, claim, err)
+}
+
+func (c *controller) nodeGone(ctx context.Context, name string) bool {
+	if c.Cluster.Scope.Node != "" || c.Cluster.Nodes.Get(name) != nil {
+		return false
+	}
+	_, err := c.Cluster.Client.CoreV1().Nodes().Get(ctx, name, metav1.GetOptions{})
+	return err != nil && cluster.IgnoreNotFound(err) == nil
+}
+
+// waited returns the time since it was first asked about a claim with its present node.
+func (c *controller) waited(claim *corev1.PersistentVolumeClaim) time.Duration {
+	if c.since.Get(claim.UID).IsZero() {
+		c.since.Set(claim.UID, time.Now())
+	}
+	return time.Since(c.since.Get(claim.UID))
+}
+
+// refusedOnNode hands a claim back to the scheduler if the driver has no room near its node.
+func (c *controller) refusedOnNode(ctx context.Context, claim *corev1.PersistentVolumeClaim, r *record, err error) error {
+	if driver.CodeOf(err) != codes.ResourceExhausted || !c.Maker.Topology || r.order.Node == "" || r.order.Node != cluster.SelectedNode(claim) {
+		return err
+	}
+	return c.handBack(ctx, claim, fmt.Errorf("no room for the volume near node %s: %w", r.order.Node, err))
+}
+
+// handBack clears the selected node, and tells the claim why.
+func (c *controller) handBack(ctx context.Context, claim *corev1.PersistentVolumeClaim, cause error) error {
+	node := claim.Annotations[wellknown.AnnSelectedNode]
+	if node == "" {
+		return cause
+	}
+	if err := c.selectNode(ctx, claim, node, ""); err != nil {
+		return fmt.Errorf("%w, and the claim cannot be handed back to the scheduler: %w", cause, err)
+	}
+	c.Metrics.provisionFailed(claim)
+	c.reporter.Warning(report.Claim(claim.Namespace, claim.Name, claim.UID), wellknown.ReasonProvisioningFailed,
+		report.Sentence(cause)+" The claim is handed back to the scheduler, and is tried again when it has chosen a node.")
+	return report.Quietf("handed back to the scheduler")
+}
+
+// selectNode changes a claim's selected node, unless it is no longer from.
+func (c *controller) selectNode(ctx context.Context, claim *corev1.PersistentVolumeClaim, from, to string) error {
+	return retry.RetryOnConflict(retry.DefaultRetry, func() error {
+		// Upstream's RBAC allows update but not patch, so the whole object must be read.
+		live, err := c.liveClaim(ctx, identify(claim))
+		if err != nil || !c.waiting(live) || live.Annotations[wellknown.AnnSelectedNode] != from {
+			return err
+		}
+		if live.Annotations[wellknown.AnnSelectedNode] = to; to == "" {
+			delete(live.Annotations, wellknown.AnnSelectedNode)
+		}
+		if live, err = c.Cluster.Client.CoreV1().PersistentVolumeClaims(claim.Namespace).Update(ctx, live, metav1.UpdateOptions{}); err == nil {
+			c.Cluster.Claims.Observe(live)
+		}
+		return err
+	})
+}
+
+// volunteer offers this node for a claim with immediate binding, under --node-deployment.
+// Every node's instance does, after a random delay so that few write at once.
+func (c *controller) volunteer(ctx context.Context, claim *corev1.PersistentVolumeClaim, class *storagev1.StorageClass) error {
+	if lateBinding(class) || !c.ImmediateOnNode {
+		return nil
+	}
+	if c.since.Get(claim.UID).IsZero() {
+		c.waited(claim)
+		return report.Quietf("waiting for a turn to volunteer").After(rand.N(c.NodeBaseDelay + 1))
+	}
+	here := claim.DeepCopy()
+	here.Annotations[wellknown.AnnSelectedNode] = c.Cluster.Scope.Node
+	p := c.plan(ctx, here, class)
+	var nodeErr *topology.NodeError
+	if errors.Is(p.err, errPopulator) || errors.As(p.err, &nodeErr) {
+		return nil
+	}
+	if p.err != nil {
+		return p.explain(p.err)
+	}
+	if source := p.order.Source; source != nil && source.Kind == translate.KindClaim && !c.referenced(source.Handle) {
+		return nil // the source is on another node
+	}
+	room, err := c.hasRoom(ctx, p.order)
+	if err == nil && room {
+		err = c.selectNode(ctx, claim, "", c.Cluster.Scope.Node)
+	} else if err == nil {
+		err = report.Quietf("no room on this node").After(queue.Backoff{Start: c.NodeMaxDelay, Max: c.NodeMaxDelay}.Delay(1))
+	}
+	return err
+}
+
+func (c *controller) hasRoom(ctx context.Context, order translate.Order) (bool, error) {
+	request, err := order.CSI(nil)
+	if err != nil || !c.Driver.Capabilities.Capacity {
+		return err == nil, err
+	}
+	query := &csi.GetCapacityRequest{VolumeCapabilities: request.VolumeCapabilities, Parameters: request.Parameters}
+	if c.Maker.Topology {
+		query.AccessibleTopology = &csi.Topology{Segments: c.Cluster.Scope.Topology}
+	}
+	capacity, err := c.Driver.GetCapacity(ctx, query)
+	largest := capacity.GetMaximumVolumeSize()
+	return order.Bytes <= capacity.GetAvailableCapacity() && (largest == nil || order.Bytes <= largest.GetValue()), err
+}

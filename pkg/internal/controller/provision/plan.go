@@ -1,0 +1,167 @@
+package provision
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	corev1 "k8s.io/api/core/v1"
+	storagev1 "k8s.io/api/storage/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/utils/ptr"
+
+	"github.com/csi-outrigger/outrigger/pkg/internal/cluster"
+	"github.com/csi-outrigger/outrigger/pkg/internal/queue"
+	"github.com/csi-outrigger/outrigger/pkg/internal/report"
+	"github.com/csi-outrigger/outrigger/pkg/internal/translate"
+)
+
+// plan is the order that a claim would get now, or why it gets none. Making one changes nothing.
+type plan struct {
+	order translate.Order
+	err   error
+	// topics and probes are the inputs that it read, whose change is worth a retry.
+	topics []string
+	probes []queue.Probe
+}
+
+// explain makes a failure wake the claim when one of the plan's inputs changes.
+func (p *plan) explain(err error) error {
+	if err == nil {
+		return nil
+	}
+	return report.Fail(err).On(p.topics...).Poll(p.probes...)
+}
+
+func (c *controller) plan(ctx context.Context, claim *corev1.PersistentVolumeClaim, class *storagev1.StorageClass) *plan {
+	p := &plan{}
+	p.err = c.fill(ctx, p, claim, class)
+	return p
+}
+
+// planAgain plans for a claim that has an open record, and so may have lost its class or its node.
+func (c *controller) planAgain(ctx context.Context, claim *corev1.PersistentVolumeClaim) *plan {
+	class := c.Cluster.Classes.Get(translate.ClassOf(claim))
+	node, here := cluster.SelectedNode(claim), c.Cluster.Scope.Node
+	if !c.Enabled || class == nil || !c.Cluster.Scope.Names(class.Provisioner) || translate.Paused(class) ||
+		lateBinding(class) && node == "" || here != "" && node != here {
+		return &plan{err: errors.New("the claim is not due")}
+	}
+	return c.plan(ctx, claim, class)
+}
+
+func (c *controller) fill(ctx context.Context, p *plan, claim *corev1.PersistentVolumeClaim, class *storagev1.StorageClass) error {
+	source := sourceOf(claim)
+	if source == nil && (claim.Spec.DataSource != nil || claim.Spec.DataSourceRef != nil) {
+		return errPopulator
+	}
+	if !c.Driver.Capabilities.CreateDelete {
+		return report.Failf("driver %s cannot create volumes: it lacks the capability CREATE_DELETE_VOLUME", c.Driver.Name).Hint("Create a PV for this claim by hand")
+	}
+	policy, err := translate.ParsePolicy(class)
+	if err != nil {
+		return classProblem(err)
+	}
+	migrated := class.Provisioner != c.Driver.Name
+	if migrated {
+		if class, err = translate.CSIClass(class); err != nil {
+			return classProblem(err)
+		}
+	}
+	in := translate.Input{Name: c.volumeName(claim), Claim: claim, Class: class, Policy: policy, Read: func(token translate.Token) {
+		p.topics = append(p.topics, topicToken(claim.UID, token))
+	}}
+	if in.Namespace, err = c.namespaceFor(ctx, p, claim.Namespace, policy); err != nil {
+		return err
+	}
+	if p.order, err = translate.NewOrder(c.Settings, in); err != nil {
+		return classProblem(err)
+	}
+	p.order.Migrated, p.order.Node = migrated, cluster.SelectedNode(claim)
+	if source != nil {
+		if p.order.Source, err = c.resolveSource(ctx, claim, *source); err != nil {
+			return err
+		}
+	}
+	if err := c.addAttributes(ctx, &p.order, ptr.Deref(claim.Spec.VolumeAttributesClassName, "")); err != nil {
+		return err
+	}
+	return c.place(&p.order, claim, class, policy)
+}
+
+func classProblem(err error) error {
+	var missing *translate.MissingError
+	if errors.As(err, &missing) || !strings.Contains(err.Error(), "StorageClass") {
+		return err
+	}
+	return report.Fail(err).Hint("Correct the StorageClass; its claims are retried at once")
+}
+
+// namespaceFor reads the claim's namespace if a template needs it. Namespaces are
+// not watched, so the plan polls for a change of the values that are used.
+func (c *controller) namespaceFor(ctx context.Context, p *plan, name string, policy translate.Policy) (*corev1.Namespace, error) {
+	tokens := slices.DeleteFunc(policy.Tokens(), func(token translate.Token) bool { return !strings.HasPrefix(token.Field, "namespace.") })
+	if len(tokens) == 0 {
+		return nil, nil
+	}
+	read := func(ctx context.Context) (*corev1.Namespace, string, error) {
+		namespace, err := c.Cluster.Client.CoreV1().Namespaces().Get(ctx, name, metav1.GetOptions{})
+		if err != nil {
+			return nil, "", fmt.Errorf("cannot read the claim's namespace for the class's templates: %w", err)
+		}
+		var values []string
+		for _, token := range tokens {
+			value, found := translate.Input{Namespace: namespace}.Lookup(token)
+			values = append(values, fmt.Sprint(token, found, value))
+		}
+		return namespace, fmt.Sprintf("%q", slices.Sorted(slices.Values(values))), nil
+	}
+	namespace, before, err := read(ctx)
+	p.probes = append(p.probes, queue.Probe{Topic: "namespace/" + name + "/" + before, Ready: func(ctx context.Context) bool {
+		_, now, err := read(ctx)
+		return err == nil && now != before
+	}})
+	return namespace, err
+}
+
+func (c *controller) addAttributes(ctx context.Context, order *translate.Order, name string) error {
+	if name == "" || !c.AttributesClasses {
+		return nil
+	}
+	if !c.Driver.Capabilities.Modify {
+		return report.Failf("driver %s cannot apply VolumeAttributesClass %s: it lacks the capability MODIFY_VOLUME", c.Driver.Name, name).Hint("Recreate the claim without one")
+	}
+	class, err := await(ctx, "attributes/"+name, func(ctx context.Context) (*storagev1.VolumeAttributesClass, error) {
+		class, err := c.Cluster.Client.StorageV1().VolumeAttributesClasses().Get(ctx, name, metav1.GetOptions{})
+		switch {
+		case apierrors.IsNotFound(err):
+			return nil, report.Failf("VolumeAttributesClass %s does not exist", name).Hint("Create it")
+		case err != nil:
+			return nil, fmt.Errorf("cannot read VolumeAttributesClass %s: %w", name, err)
+		case class.DriverName != c.Driver.Name:
+			return nil, report.Failf("VolumeAttributesClass %s is for driver %s, not %s", name, class.DriverName, c.Driver.Name).Hint("Use a class of this driver")
+		}
+		return class, nil
+	})
+	if err == nil {
+		order.AttributesClass, order.MutableParameters = name, class.Parameters
+	}
+	return err
+}
+
+// await runs a check of objects that are not watched. If it fails, the error
+// polls the check, and wakes the key when it passes or fails for another reason.
+func await[T any](ctx context.Context, topic string, check func(context.Context) (T, error)) (T, error) {
+	value, failure := check(ctx)
+	if failure == nil {
+		return value, nil
+	}
+	return value, report.Fail(failure).Poll(queue.Probe{Topic: topic + "/" + failure.Error(), Ready: func(ctx context.Context) bool {
+		_, err := check(ctx)
+		var explained *report.Problem
+		return err == nil || errors.As(err, &explained) && err.Error() != failure.Error()
+	}})
+}

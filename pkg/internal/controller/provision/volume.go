@@ -1,0 +1,147 @@
+package provision
+
+import (
+	"context"
+	"slices"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/csi-outrigger/outrigger/pkg/internal/cluster"
+	"github.com/csi-outrigger/outrigger/pkg/internal/driver"
+	"github.com/csi-outrigger/outrigger/pkg/internal/report"
+	"github.com/csi-outrigger/outrigger/pkg/wellknown"
+)
+
+// task is what a PV needs from the provisioner.
+type task int
+
+const (
+	taskNone task = iota
+	// taskFinalizer: the finalizer does not match the policy.
+	taskFinalizer
+	taskDelete
+	// taskTrash: the PV is entering, in or leaving its delete-after period.
+	taskTrash
+	// taskStuck: the PV was deleted, but its volume was never released.
+	taskStuck
+)
+
+func (c *controller) pending(pv *corev1.PersistentVolume) task {
+	if !c.Cluster.Scope.Owns(pv) {
+		return taskNone
+	}
+	held, terminating := slices.Contains(pv.Finalizers, wellknown.FinalizerProvisioner), pv.DeletionTimestamp != nil
+	deletes, phase := pv.Spec.PersistentVolumeReclaimPolicy == corev1.PersistentVolumeReclaimDelete, pv.Status.Phase
+	switch {
+	case terminating && !held:
+		return taskNone
+	case trashStep(pv) != trashNone:
+		return taskTrash
+	case deletes && phase == corev1.VolumeReleased:
+		return taskDelete
+	case !deletes && held, deletes && !held && phase == corev1.VolumeBound:
+		return taskFinalizer
+	case terminating && (phase == corev1.VolumeAvailable && !reserved(pv) || phase == corev1.VolumeFailed):
+		return taskStuck
+	}
+	return taskNone
+}
+
+func reserved(pv *corev1.PersistentVolume) bool {
+	return pv.Spec.ClaimRef != nil && pv.Spec.ClaimRef.UID != ""
+}
+
+func volumeSubject(name string) string { return "volume/" + name }
+
+func (c *controller) reportVolume(ctx context.Context, name string, err error, retry time.Duration) {
+	if pv := c.Cluster.Volumes.Get(name); pv != nil {
+		if report.IsFailure(err) && c.pending(pv) == taskDelete {
+			c.Metrics.deleteFailed(pv)
+		}
+		c.reporter.Report(ctx, report.Subject{
+			Key: volumeSubject(name), Objects: []corev1.ObjectReference{report.Volume(pv)}, Volume: name,
+			Failed: wellknown.ReasonVolumeFailedDelete, Waiting: wellknown.ReasonVolumeDelete,
+		}, err, retry)
+	}
+}
+
+// reconcileVolume keeps a PV's finalizer right, and reclaims it when it is released.
+func (c *controller) reconcileVolume(ctx context.Context, name string) error {
+	unlock, err := c.locks.Lock(ctx, name)
+	if err != nil {
+		return err
+	}
+	defer unlock()
+	if pv := c.Cluster.Volumes.Get(name); pv != nil {
+		switch c.pending(pv) {
+		case taskNone:
+		case taskFinalizer, taskDelete:
+			err = c.engine.syncVolume(ctx, pv)
+		case taskTrash:
+			err = c.trash(ctx, pv)
+		case taskStuck:
+			err = report.Waitf("the PV was deleted while %s, and only a Released volume is deleted", pv.Status.Phase).
+				Hint("Set its reclaim policy to Retain to let the PV go and keep the data")
+		}
+	}
+	if err != nil {
+		return report.Fail(err).On(driver.TopicUp)
+	}
+	c.reporter.Resolve(volumeSubject(name))
+	return nil
+}
+
+// closeDurably makes sure that no journal still holds a record for a PV's volume.
+// After a crash, such a record would bring the PV back with its original policy.
+func (c *controller) closeDurably(ctx context.Context, pv *corev1.PersistentVolume, since time.Time) error {
+	if err := c.journal.Refresh(ctx, since); err != nil {
+		return err
+	}
+	claim := either(pv.Spec.ClaimRef, &corev1.ObjectReference{})
+	c.closeFinished(pv)
+	// The claimRef may have been changed since; the name says that it is the same volume.
+	if r := c.records.named(pv.Name); r != nil && pv.Annotations[wellknown.AnnProvisionedBy] != "" && c.cachedClaim(r.Claim) == nil &&
+		(r.volume == nil || r.volume.GetVolumeId() == c.Cluster.Scope.Handle(pv)) {
+		c.close(r)
+	}
+	return c.journal.Settle(ctx, pv.Name, claim.UID)
+}
+
+func (c *controller) setFinalizer(ctx context.Context, pv *corev1.PersistentVolume, present bool) (*corev1.PersistentVolume, error) {
+	finalizers := []string{wellknown.FinalizerProvisioner}
+	var change cluster.Metadata
+	switch {
+	case present:
+		change.AddFinalizers = finalizers
+	case c.deleted.Get(pv.UID):
+		// Nothing is attached to a deleted volume, so the attacher's finalizer goes in the same write.
+		change.RemoveFinalizers = append(finalizers, wellknown.AttacherFinalizer(c.Driver.Name))
+	default:
+		if err := c.closeDurably(ctx, pv, c.volumes.Due(pv.Name)); err != nil {
+			return nil, journalProblem(err)
+		}
+		// Conditional: if the policy has gone back to Delete, letting the PV go would leak its volume.
+		change.RemoveFinalizers, change.ResourceVersion = finalizers, pv.ResourceVersion
+	}
+	patched, err := c.Cluster.PatchVolume(ctx, pv, cluster.VolumePatch{Metadata: change})
+	return patched, cluster.IgnoreNotFound(err)
+}
+
+func (c *controller) deletePV(ctx context.Context, pv *corev1.PersistentVolume) error {
+	if pv.DeletionTimestamp != nil {
+		return nil
+	}
+	err := c.Cluster.Client.CoreV1().PersistentVolumes().Delete(ctx, pv.Name, metav1.DeleteOptions{Preconditions: &metav1.Preconditions{UID: &pv.UID}})
+	if err != nil && !apierrors.IsNotFound(err) {
+		return report.Failf("the volume is deleted, but its PV is not: %w", err)
+	}
+	// The library removes the finalizers only if its own is among them.
+	if attacher := wellknown.AttacherFinalizer(c.Driver.Name); !slices.Contains(pv.Finalizers, wellknown.FinalizerProvisioner) && slices.Contains(pv.Finalizers, attacher) {
+		_, err := c.setFinalizer(ctx, pv, false)
+		return err
+	}
+	return nil
+}

@@ -72,7 +72,7 @@ func TestADamagedFileIsRefusedOrMigratedForGood(t *testing.T) {
 	random := rand.New(rand.NewPCG(1, 2))
 	scraps := []string{"\n", "\r\n", "\r", " ", "# c", "- ", "[", "]", "{}", ",", ": ", "'", `"`, "|", "&a ", "*labels", "null", "!!str ", "? ", "é", "---\n", "\t"}
 	original, migrated := fixture(t, "driver.yaml"), 0
-	for range 300 {
+	for range 500 {
 		at := len(original) - random.IntN(1500)
 		input := original[:at] + scraps[random.IntN(len(scraps))] + original[min(at+random.IntN(3)*random.IntN(30), len(original)):]
 		if _, err := migrate.Rewrite([]byte(input), options()); err == nil {

@@ -1,0 +1,53 @@
+package recycle
+
+import (
+	"context"
+	"fmt"
+
+	corev1 "k8s.io/api/core/v1"
+	storagehelpers "k8s.io/component-helpers/storage/volume"
+
+	"github.com/csi-outrigger/outrigger/pkg/internal/cluster"
+	"github.com/csi-outrigger/outrigger/pkg/internal/report"
+	"github.com/csi-outrigger/outrigger/pkg/wellknown"
+)
+
+// finish makes a wiped PV Available.
+func (r *recycler) finish(ctx context.Context, pv *corev1.PersistentVolume) error {
+	if err := r.clear(ctx, pv.Name); err != nil {
+		return err
+	}
+	// Until Kubernetes has seen the scratch claim go, it would bind the PV to it again.
+	if !released(pv) {
+		return await(pv.Name, r.claimLost(pv), report.Waitf("the volume is wiped; waiting for Kubernetes to release it from the scratch claim").
+			Hint("Check kube-controller-manager"))
+	}
+	if err := r.repoint(ctx, pv, nil, map[string]*string{wellknown.AnnWiping: nil, wellknown.AnnWiped: nil, storagehelpers.AnnBoundByController: nil}); err != nil {
+		return fmt.Errorf("cannot clear the wiped PV's claimRef: %w", err)
+	}
+	r.reporter.Normal(report.Volume(pv), wellknown.ReasonVolumeRecycled, "The volume was wiped and is available again.")
+	return nil
+}
+
+// withdraw removes what the recycler made for a PV that is gone (pv is nil) or no longer to be recycled.
+func (r *recycler) withdraw(ctx context.Context, name string, pv *corev1.PersistentVolume) error {
+	if pod := r.pod(name); pod != nil && pod.DeletionTimestamp == nil && pv != nil && pv.Annotations[wellknown.AnnWiped] == "" {
+		r.reporter.Warning(report.Volume(pv), wellknown.ReasonRecycleStopped,
+			"The wipe was stopped, because the PV's policy or claimRef changed or it is being deleted. Some or all of the data may be gone.")
+	}
+	if err := r.clear(ctx, name); err != nil {
+		return err
+	}
+	r.reporter.Recheck(name)
+	// While the claimRef is the scratch claim's, the annotations let a return to Recycle carry on.
+	if pv == nil || !marked(pv) || basisOf(pv).claim == basisOf(pv).wiping {
+		return nil
+	}
+	if err := r.fence(); err != nil {
+		return err
+	}
+	_, err := r.Cluster.PatchVolume(ctx, pv, cluster.VolumePatch{Metadata: cluster.Metadata{
+		ResourceVersion: pv.ResourceVersion, Annotations: map[string]*string{wellknown.AnnWiping: nil, wellknown.AnnWiped: nil},
+	}})
+	return cluster.IgnoreNotFound(err)
+}

@@ -1,0 +1,138 @@
+package recycle
+
+import (
+	"cmp"
+	"fmt"
+	"math"
+	"slices"
+	"strings"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/utils/ptr"
+
+	"github.com/csi-outrigger/outrigger/pkg/internal/report"
+	"github.com/csi-outrigger/outrigger/pkg/wellknown"
+)
+
+// The volume's name and path are those of kube-controller-manager's recycler, so that its templates fit.
+const (
+	volumeName = "vol"
+	mountPath  = "/scrub"
+)
+
+// script empties the directory $1, follows no link, and fails unless nothing is left.
+const script = `set -e
+cd "$1"
+find . -mindepth 1 -maxdepth 1 -exec rm -rf {} +
+left=$(ls -A)
+test -z "$left" || { echo "files are left after the wipe" >&2; exit 1; }`
+
+func (c Config) stamp(meta *metav1.ObjectMeta, pv *corev1.PersistentVolume) {
+	meta.Name, meta.Namespace = scratchName(pv.Name), c.Namespace
+	metav1.SetMetaDataLabel(meta, wellknown.LabelRecycler, c.Cluster.Scope.Driver)
+	metav1.SetMetaDataAnnotation(meta, wellknown.AnnRecycledVolume, pv.Name)
+}
+
+// newClaim returns a claim that only a claimRef can bind: it has no class, and its
+// selector matches nothing. It does not name the PV, because Kubernetes would find that
+// one taken and look again only at its next resync, 15 seconds later.
+func (c Config) newClaim(pv *corev1.PersistentVolume) *corev1.PersistentVolumeClaim {
+	claim := &corev1.PersistentVolumeClaim{Spec: corev1.PersistentVolumeClaimSpec{
+		AccessModes: pv.Spec.AccessModes, VolumeMode: pv.Spec.VolumeMode,
+		StorageClassName: ptr.To(""), VolumeAttributesClassName: pv.Spec.VolumeAttributesClassName,
+		Resources: corev1.VolumeResourceRequirements{Requests: corev1.ResourceList{corev1.ResourceStorage: *pv.Spec.Capacity.Storage()}},
+		Selector: &metav1.LabelSelector{MatchExpressions: []metav1.LabelSelectorRequirement{
+			{Key: wellknown.LabelRecycler, Operator: metav1.LabelSelectorOpExists},
+			{Key: wellknown.LabelRecycler, Operator: metav1.LabelSelectorOpDoesNotExist},
+		}},
+	}}
+	c.stamp(&claim.ObjectMeta, pv)
+	return claim
+}
+
+// newPod completes the template. Its first container does the wipe.
+func (c Config) newPod(pv *corev1.PersistentVolume, claim *corev1.PersistentVolumeClaim) *corev1.Pod {
+	template := cmp.Or(c.Template, &corev1.Pod{}).DeepCopy()
+	pod := &corev1.Pod{ObjectMeta: metav1.ObjectMeta{Labels: template.Labels, Annotations: template.Annotations}, Spec: template.Spec}
+	c.stamp(&pod.ObjectMeta, pv)
+	pod.Annotations[wellknown.AnnWiping] = string(claim.UID)
+
+	spec := &pod.Spec
+	spec.RestartPolicy = corev1.RestartPolicyNever
+	spec.AutomountServiceAccountToken = cmp.Or(spec.AutomountServiceAccountToken, ptr.To(false))
+	spec.ActiveDeadlineSeconds = nil
+	if limit := c.deadline(pv); limit > 0 {
+		spec.ActiveDeadlineSeconds = ptr.To(int64(math.Ceil(limit.Seconds())))
+	}
+	spec.Volumes = slices.Insert(slices.DeleteFunc(spec.Volumes, func(v corev1.Volume) bool { return v.Name == volumeName }), 0, corev1.Volume{
+		Name: volumeName, VolumeSource: corev1.VolumeSource{PersistentVolumeClaim: &corev1.PersistentVolumeClaimVolumeSource{ClaimName: claim.Name}},
+	})
+	if len(spec.Containers) == 0 {
+		spec.Containers = []corev1.Container{{}}
+	}
+	c.completeWiper(&spec.Containers[0], spec.SecurityContext)
+	return pod
+}
+
+func (c Config) completeWiper(wiper *corev1.Container, podSecurity *corev1.PodSecurityContext) {
+	wiper.Name, wiper.Image = cmp.Or(wiper.Name, "wipe"), cmp.Or(wiper.Image, c.Image)
+	wiper.TerminationMessagePolicy = cmp.Or(wiper.TerminationMessagePolicy, corev1.TerminationMessageFallbackToLogsOnError)
+	if !slices.ContainsFunc(wiper.VolumeMounts, func(m corev1.VolumeMount) bool { return m.Name == volumeName }) {
+		wiper.VolumeMounts = append(wiper.VolumeMounts, corev1.VolumeMount{Name: volumeName, MountPath: mountPath})
+	}
+	if len(wiper.Command)+len(wiper.Args) == 0 {
+		wiper.Command = []string{"/bin/sh", "-c", script, "wipe", wipedPath(*wiper)}
+	}
+	if wiper.SecurityContext == nil && (podSecurity == nil || podSecurity.RunAsUser == nil && podSecurity.RunAsNonRoot == nil) {
+		// What it takes to remove any user's files, within the baseline pod security level.
+		wiper.SecurityContext = &corev1.SecurityContext{
+			RunAsUser: ptr.To[int64](0), AllowPrivilegeEscalation: ptr.To(false), ReadOnlyRootFilesystem: ptr.To(true),
+			Capabilities: &corev1.Capabilities{Drop: []corev1.Capability{"ALL"}, Add: []corev1.Capability{"DAC_OVERRIDE", "FOWNER"}},
+		}
+	}
+}
+
+// deadline is the time that a PV's pod gets. Zero is no limit.
+func (c Config) deadline(pv *corev1.PersistentVolume) time.Duration {
+	const longest = math.MaxInt32 * time.Second // the most that activeDeadlineSeconds takes
+	gib := math.Ceil(pv.Spec.Capacity.Storage().AsApproximateFloat64() / (1 << 30))
+	return time.Duration(min(float64(c.Timeout)+gib*float64(c.TimeoutPerGiB), float64(longest))).Round(time.Millisecond)
+}
+
+// failureOf says how a pod failed, or is empty if it may still succeed. The
+// kubelet's own deadline does not cover a pod that never reaches a node.
+func failureOf(pod *corev1.Pod, age, limit time.Duration) string {
+	late := limit > 0 && age >= limit
+	if pod.Status.Phase != corev1.PodFailed && !late {
+		return ""
+	}
+	var details []string
+	note := func(parts ...string) {
+		if parts = slices.DeleteFunc(parts, func(s string) bool { return s == "" }); len(parts) > 0 {
+			details = append(details, report.Clean(strings.Join(parts, ": "), 256))
+		}
+	}
+	note(pod.Status.Reason, pod.Status.Message)
+	for _, condition := range pod.Status.Conditions {
+		if condition.Type == corev1.PodScheduled && condition.Status == corev1.ConditionFalse {
+			note(condition.Reason, condition.Message)
+		}
+	}
+	for _, container := range slices.Concat(pod.Status.InitContainerStatuses, pod.Status.ContainerStatuses) {
+		if ended := container.State.Terminated; ended != nil && ended.ExitCode != 0 {
+			note(fmt.Sprintf("exit code %d", ended.ExitCode), ended.Reason, ended.Message)
+		} else if waiting := container.State.Waiting; waiting != nil {
+			note(waiting.Reason, waiting.Message)
+		}
+	}
+	text := "failed"
+	if late && (pod.Status.Phase != corev1.PodFailed || pod.Status.Reason == "DeadlineExceeded") {
+		text = fmt.Sprintf("did not finish within %s, which --recycler-timeout and --recycler-timeout-per-gib set", limit)
+	}
+	if len(details) > 0 {
+		text += " (" + strings.Join(details, "; ") + ")"
+	}
+	return text
+}

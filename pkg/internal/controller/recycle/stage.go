@@ -1,0 +1,106 @@
+package recycle
+
+import (
+	"crypto/sha256"
+	"fmt"
+	"slices"
+	"strings"
+
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/csi-outrigger/outrigger/pkg/internal/report"
+	"github.com/csi-outrigger/outrigger/pkg/wellknown"
+)
+
+type stage int
+
+const (
+	stageNone stage = iota
+	stageReleased
+	stageWiping
+	stageWiped
+)
+
+// stageOf reads how far a PV, which may be nil, has come. The annotations count
+// only for the claim that they name, so one left from an earlier round can
+// neither start a wipe nor pass a used volume off as empty.
+func stageOf(pv *corev1.PersistentVolume, namespace string) stage {
+	if pv == nil {
+		return stageNone
+	}
+	b := basisOf(pv)
+	switch {
+	case !b.recycle || b.claim == "":
+		return stageNone
+	case held(pv, namespace) && b.wiped == b.claim:
+		return stageWiped
+	case held(pv, namespace) && b.wiping == b.claim:
+		return stageWiping
+	case released(pv):
+		return stageReleased
+	}
+	return stageNone
+}
+
+// basis is what a decision about a PV rests on, besides its phase and what cannot be edited.
+type basis struct {
+	uid, claim, wiping, wiped types.UID
+	recycle, dynamic          bool
+}
+
+func basisOf(pv *corev1.PersistentVolume) basis {
+	b := basis{
+		uid: pv.UID, wiping: types.UID(pv.Annotations[wellknown.AnnWiping]), wiped: types.UID(pv.Annotations[wellknown.AnnWiped]),
+		recycle: pv.Spec.PersistentVolumeReclaimPolicy == corev1.PersistentVolumeReclaimRecycle && pv.DeletionTimestamp == nil,
+	}
+	_, b.dynamic = pv.Annotations[wellknown.AnnProvisionedBy]
+	if pv.Spec.ClaimRef != nil {
+		b.claim = pv.Spec.ClaimRef.UID
+	}
+	return b
+}
+
+func released(pv *corev1.PersistentVolume) bool {
+	return pv.Status.Phase == corev1.VolumeReleased || pv.Status.Phase == corev1.VolumeFailed
+}
+
+// held reports whether a PV's claimRef names its scratch claim.
+func held(pv *corev1.PersistentVolume, namespace string) bool {
+	ref := pv.Spec.ClaimRef
+	return ref != nil && ref.Namespace == namespace && ref.Name == scratchName(pv.Name)
+}
+
+func marked(pv *corev1.PersistentVolume) bool {
+	return pv.Annotations[wellknown.AnnWiping] != "" || pv.Annotations[wellknown.AnnWiped] != ""
+}
+
+// scratchName names a PV's scratch claim and its pod. It is a DNS label, as a pod's host name must be.
+func scratchName(volume string) string {
+	sum := sha256.Sum256([]byte(volume))
+	return fmt.Sprintf("recycle-%s-%x", strings.ReplaceAll(volume[:min(len(volume), 42)], ".", "-"), sum[:6])
+}
+
+// refusal says why a PV must not be wiped, or is nil. Named are the PVs that have its handle.
+func refusal(pv *corev1.PersistentVolume, named []*corev1.PersistentVolume) *report.Problem {
+	const otherPolicy = "Set the PV's reclaim policy to Retain or Delete"
+	refuse := func(format string, args ...any) *report.Problem {
+		return report.Failf("not recycled, and the data is kept: "+format, args...)
+	}
+	writable := slices.ContainsFunc(pv.Spec.AccessModes, func(m corev1.PersistentVolumeAccessMode) bool { return m != corev1.ReadOnlyMany })
+	twin := slices.IndexFunc(named, func(other *corev1.PersistentVolume) bool { return other.Name != pv.Name })
+	switch {
+	case pv.Spec.CSI == nil:
+		return refuse("it is an in-tree volume").Hint(otherPolicy)
+	case basisOf(pv).dynamic:
+		return refuse("it was provisioned dynamically, and only static volumes are recycled").Hint(otherPolicy)
+	case pv.Spec.VolumeMode != nil && *pv.Spec.VolumeMode != corev1.PersistentVolumeFilesystem:
+		return refuse("it is a block volume, and only file systems are wiped").Hint(otherPolicy)
+	case pv.Spec.CSI.ReadOnly || !writable:
+		return refuse("it is read-only").Hint(otherPolicy)
+	case twin >= 0:
+		return refuse("PV %s names the same volume handle", named[twin].Name).
+			Hint("Delete one of the two PVs, with the policy Retain").On(usersOf(pv.Spec.CSI.VolumeHandle))
+	}
+	return nil
+}

@@ -132,7 +132,7 @@ func (w *world) drive(ctx context.Context) {
 	wg.Wait()
 }
 
-// settle ends every fault, waits until all is gone or nothing changes any more, and takes stock.
+// settle ends every fault, waits until the sidecar has nothing left to do, and takes stock.
 func (w *world) settle() {
 	s := w.s
 	s.Driver.Heal()
@@ -141,15 +141,15 @@ func (w *world) settle() {
 	}
 	w.revive()
 	var left []string
-	s.Timeout = 10 * w.patience
-	changed := time.Now()
+	s.Timeout = 2 * w.patience
+	start, changed := time.Now(), time.Now()
 	s.Until("the run to settle", func() bool {
 		now, busy := w.leftovers()
 		if !slices.Equal(now, left) {
 			left, changed = now, time.Now()
 		}
 		// Even an empty backend has to stay so for as long as a late call or a takeover may take.
-		return time.Since(changed) > w.patience || !busy && time.Since(changed) > 2*w.lease
+		return time.Since(start) > w.patience || !busy && time.Since(changed) > 2*w.lease
 	})
 
 	for _, what := range left {

@@ -22,6 +22,7 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/csi-outrigger/outrigger/pkg/internal/cluster"
+	"github.com/csi-outrigger/outrigger/pkg/internal/controller/recycle"
 	"github.com/csi-outrigger/outrigger/pkg/internal/driver"
 	"github.com/csi-outrigger/outrigger/pkg/internal/leader"
 	"github.com/csi-outrigger/outrigger/pkg/internal/queue"
@@ -91,6 +92,11 @@ func newSidecar(o *options, version string) (s *sidecar, err error) {
 	s.queues = queue.NewMetrics(s.registry)
 	s.registry.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}),
 		prometheus.NewGaugeFunc(prometheus.GaugeOpts{Name: "outrigger_build_info", Help: "Always 1.", ConstLabels: prometheus.Labels{"version": version}}, func() float64 { return 1 }))
+	if o.recycler.template != "" {
+		if s.wipeTemplate, err = recycle.LoadTemplate(o.recycler.template); err != nil {
+			return nil, fmt.Errorf("--recycler-pod-template: %w", err)
+		}
+	}
 	if s.api, err = connectAPI(o, version); err != nil {
 		return nil, err
 	}

@@ -5,15 +5,19 @@ import (
 	"context"
 	"fmt"
 	"math/rand/v2"
+	"os"
 	"slices"
 	"strings"
+	"sync"
 	"time"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/csi-outrigger/outrigger/pkg/internal/cluster"
 	"github.com/csi-outrigger/outrigger/pkg/internal/controller/attach"
+	"github.com/csi-outrigger/outrigger/pkg/internal/controller/capacity"
 	"github.com/csi-outrigger/outrigger/pkg/internal/controller/provision"
+	"github.com/csi-outrigger/outrigger/pkg/internal/controller/recycle"
 	"github.com/csi-outrigger/outrigger/pkg/internal/driver"
 	"github.com/csi-outrigger/outrigger/pkg/internal/journal"
 	"github.com/csi-outrigger/outrigger/pkg/internal/leader"
@@ -47,6 +51,9 @@ func (s *sidecar) elect(ctx context.Context) (*leader.Set, error) {
 	if s.runs(wellknown.RoleAttacher) {
 		add(wellknown.RoleAttacher, s.attacherRole())
 	}
+	if s.runs(wellknown.RoleRecycler) {
+		add(wellknown.RoleRecycler, s.recyclerRole())
+	}
 	return leader.New(cfg), nil
 }
 
@@ -71,11 +78,22 @@ func (s *sidecar) provisionerRole(ctx context.Context) (func(leader.Term), error
 	if s.grants.journal {
 		cfg.Journal.Store = cfg.Cluster.Client.CoreV1().ConfigMaps(s.api.namespace)
 	}
+	newCapacity, err := s.capacityPart(cfg.Cluster)
+	if err != nil {
+		return nil, err
+	}
 	return func(term leader.Term) {
 		cfg := cfg
 		cfg.Driver = driver.Client{Driver: s.driver, Timeout: role.timeout, Fence: term.Check}
 		if term.Lease != "" {
 			cfg.Journal.Term = &journal.Term{Lease: term.Lease, Transitions: term.Transitions, Since: term.Since}
+		}
+		var parts sync.WaitGroup
+		defer parts.Wait()
+		if newCapacity != nil {
+			publisher := newCapacity(cfg.Driver)
+			cfg.OnExhausted = publisher.Refresh
+			parts.Go(func() { publisher.Run(term.Intake, term.Work) })
 		}
 		provision.Run(term.Intake, term.Work, term.Held, cfg)
 	}, nil
@@ -92,6 +110,28 @@ func (s *sidecar) attributesClasses(ctx context.Context) bool {
 	return err != nil || slices.ContainsFunc(kinds.APIResources, func(r metav1.APIResource) bool { return r.Kind == "VolumeAttributesClass" })
 }
 
+// capacityPart returns the constructor of one term's capacity publisher, or nil.
+func (s *sidecar) capacityPart(view *cluster.Cluster) (func(driver.Client) *capacity.Controller, error) {
+	c := s.capacity
+	if !c.enabled {
+		return nil, nil
+	}
+	if !s.driver.Capabilities.Capacity {
+		return nil, fmt.Errorf("--enable-capacity is set, but driver %s lacks the capability GET_CAPACITY", s.driver.Name)
+	}
+	cfg := capacity.Config{
+		Cluster: view, Writer: s.api.client(c.qps, c.burst), Topology: s.topology(),
+		Namespace: os.Getenv("NAMESPACE"), Pod: os.Getenv("POD_NAME"), OwnerLevel: c.ownerLevel,
+		Workers: c.workers, PollInterval: c.poll, ImmediateBinding: c.immediate, Backoff: s.provisioner.backoff,
+		Queues: s.queues, Metrics: capacity.NewMetrics(s.registry), Events: s.events,
+	}
+	return func(client driver.Client) *capacity.Controller {
+		cfg := cfg
+		cfg.Driver = client
+		return capacity.New(cfg)
+	}, nil
+}
+
 func (s *sidecar) attacherRole() func(leader.Term) {
 	role, able := s.attacher, s.driver.Capabilities
 	cfg := attach.Config{Options: s.attach, Queues: s.queues, Elected: s.election.enabled}
@@ -106,3 +146,15 @@ func (s *sidecar) attacherRole() func(leader.Term) {
 }
 
 func (s *sidecar) recyclerNamespace() string { return cmp.Or(s.recycler.namespace, s.api.namespace) }
+
+func (s *sidecar) recyclerRole() func(leader.Term) {
+	cfg := recycle.Config{
+		Namespace: s.recyclerNamespace(), Image: s.recycler.image, Template: s.wipeTemplate,
+		Timeout: s.recycler.timeout, TimeoutPerGiB: s.recycler.timeoutPerGiB, Backoff: s.all.backoff, Queues: s.queues,
+	}
+	cfg.Cluster, cfg.Report = s.view(wellknown.RoleRecycler)
+	return func(term leader.Term) {
+		cfg.Fence = term.Check
+		recycle.Run(term.Intake, term.Work, cfg)
+	}
+}

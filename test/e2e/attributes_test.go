@@ -1,0 +1,52 @@
+package e2e_test
+
+import (
+	"testing"
+
+	storagev1 "k8s.io/api/storage/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/csi-outrigger/outrigger/test/internal/harness"
+	"github.com/csi-outrigger/outrigger/test/internal/testdriver"
+)
+
+func attributesClass(s *harness.Scenario, name, driver string) *storagev1.VolumeAttributesClass {
+	return &storagev1.VolumeAttributesClass{ObjectMeta: metav1.ObjectMeta{Name: s.Name(name)}, DriverName: driver, Parameters: dict{"iops": "3000"}}
+}
+
+func withAttributes(class *storagev1.VolumeAttributesClass) claimEdit {
+	return func(c *pvc) { c.Spec.VolumeAttributesClassName = new(class.Name) }
+}
+
+func TestAnAttributesClassSuppliesMutableParametersOnceItExists(t *testing.T) {
+	s := cluster.Scenario(t, offering(testdriver.CapModify))
+	s.StartSidecar(neverRetry()...)
+	class, gold, foreign := s.Class("fast"), attributesClass(s, "gold", s.DriverName), attributesClass(s, "foreign", "other.csi.test")
+	claim := s.Claim("data", class, withAttributes(gold))
+	expectRefused(s, claim, "VolumeAttributesClass", gold.Name)
+	s.Create(gold, foreign)
+	expectSame(s, "the mutable parameters", gold.Parameters, createRequestOf(s, claim).MutableParameters)
+	expectSame(s, "the PV's attributes class", &gold.Name, s.WaitBound(claim).Spec.VolumeAttributesClassName)
+
+	claim = s.Claim("mistaken", class, withAttributes(foreign))
+	expectRefused(s, claim, foreign.Name, "other.csi.test")
+}
+
+func TestAnAttributesClassThatCannotBeAppliedIsRefused(t *testing.T) {
+	for words, c := range map[string]struct {
+		offers testdriver.Capability
+		rights harness.RBAC
+	}{
+		"MODIFY_VOLUME": {0, harness.OutriggerRBAC().With(harness.Rule(storagev1.GroupName, "volumeattributesclasses", "get"))},
+		"forbidden":     {testdriver.CapModify, harness.OutriggerRBAC()},
+	} {
+		t.Run(words, func(t *testing.T) {
+			s := cluster.Scenario(t, offering(c.offers))
+			s.NewSidecar(harness.SidecarOptions{Account: s.Account(c.rights)}).Start()
+			class, gold := s.Class("fast"), attributesClass(s, "gold", s.DriverName)
+			s.Create(gold)
+			expectRefused(s, s.Claim("data", class, withAttributes(gold)), words)
+			s.WaitBound(s.Claim("ordinary", class))
+		})
+	}
+}

@@ -1,0 +1,69 @@
+package e2e_test
+
+import (
+	"slices"
+	"testing"
+
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/csi-outrigger/outrigger/pkg/wellknown"
+	"github.com/csi-outrigger/outrigger/test/internal/harness"
+	"github.com/csi-outrigger/outrigger/test/internal/proxy"
+	"github.com/csi-outrigger/outrigger/test/internal/testdriver"
+)
+
+// This test has the control plane to itself, since a busy one costs the cache's freshness check more requests.
+func TestAHealthyLifecycleMakesExactlyTheseAPIRequests(t *testing.T) {
+	s := cluster.Cluster(t).Scenario(t, offering(testdriver.CapPublish|testdriver.CapTopology))
+	class, node, api := s.Class("fast"), s.Node("n1", "a"), s.NewProxy()
+	sidecar := s.NewSidecar(harness.SidecarOptions{Proxy: api, Args: []string{"--leader-election"}}).Start()
+	sidecar.WaitLog("Role started", wellknown.RoleProvisioner)
+	sidecar.WaitLog("Role started", wellknown.RoleAttacher)
+	counted := func() []proxy.Request {
+		return slices.DeleteFunc(api.Requests("", ""), func(r proxy.Request) bool { return r.Resource == "leases" || r.Verb == "watch" })
+	}
+	s.Until("the new leader's mark in the journal", func() bool {
+		return slices.ContainsFunc(api.Requests("", "configmaps"), proxy.Request.IsWrite)
+	})
+	seen := len(counted())
+	expectRequests := func(step string, want ...string) {
+		t.Helper()
+		s.Until("the requests to "+step, func() bool { return len(counted()) >= seen+len(want) })
+		var got []string
+		for _, r := range counted()[seen:] {
+			got, seen = append(got, r.Verb+" "+r.Resource), seen+1
+		}
+		expectSame(s, "the requests to "+step, slices.Sorted(slices.Values(want)), slices.Sorted(slices.Values(got)))
+	}
+
+	claim := s.Claim("data", class)
+	pv := s.WaitBound(claim)
+	expectRequests("provision", "update configmaps", "create persistentvolumes", "create events", "update configmaps")
+	va := attachNow(s, pv, node)
+	expectRequests("attach", "patch volumeattachments", "patch volumeattachments/status")
+	s.Delete(va)
+	s.WaitGone(va)
+	expectRequests("detach", "patch volumeattachments")
+	s.Delete(claim)
+	s.WaitGone(pv)
+	expectRequests("delete", "list persistentvolumes", "list volumeattachments", "get persistentvolumes", "delete persistentvolumes", "patch persistentvolumes")
+	s.Holds(2*moment, "no further request", func() bool { return len(counted()) == seen })
+}
+
+func TestProvisioningIsAnnouncedOnlyForASlowCall(t *testing.T) {
+	s := cluster.Scenario(t, offering(0))
+	s.StartSidecar("--timeout=5m")
+	class := s.Class("fast")
+	quick := s.Claim("quick", class)
+	waitNormal(s, quick, wellknown.ReasonProvisioningSucceeded)
+
+	hang := hangCalls(s, testdriver.Create)
+	slow := s.Claim("slow", class)
+	waitNormal(s, slow, wellknown.ReasonProvisioning, s.DriverName)
+	hang.Remove()
+	waitNormal(s, slow, wellknown.ReasonProvisioningSucceeded)
+	// By now a timer that was left running for the quick claim would have fired.
+	if slices.ContainsFunc(ownEvents(s, quick), func(e corev1.Event) bool { return e.Reason == wellknown.ReasonProvisioning }) {
+		t.Errorf("a quick call was announced:\n%s", harness.Lines(ownEvents(s, quick), eventLine))
+	}
+}

@@ -176,7 +176,7 @@ func (o *options) bindAttacher(f *pflag.FlagSet) {
 	a := &o.attach
 	f.IntVar(&a.PublishesPerNode, "max-publishes-per-node", 0, "Most publishes at once to one node. 0 is no limit.")
 	f.DurationVar(&a.ReconcileSync, "reconcile-sync", time.Minute, "How often to compare the attachments with ListVolumes. 0 is never.")
-	f.IntVar(&a.MaxEntries, "max-entries", 0, "Page size of ListVolumes. 0 leaves it to the driver.")
+	f.Int32Var(&a.MaxEntries, "max-entries", 0, "Page size of ListVolumes. 0 leaves it to the driver.")
 	f.IntVar(&a.MaxRepairs, "reconcile-max-repairs", 100, "Most lost attachments to repair in one pass. 0 is no limit.")
 }
 

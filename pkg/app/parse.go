@@ -158,7 +158,7 @@ func (o *options) checkNumbers() error {
 	positive := []string{"timeout", "threads", "retry-interval-start", "retry-interval-max", "-lease-duration", "-renew-deadline", "-retry-period", "-burst", "capacity-qps", "poll-interval", "max-delay"}
 	mayBeNegative := []string{"volume-name-uuid-length", "max-grpc-log-length", "capacity-ownerref-level", "kube-api-qps"}
 	o.flags.Visit(func(f *pflag.Flag) {
-		if !slices.Contains([]string{"duration", "int", "float32"}, f.Value.Type()) || slices.Contains(mayBeNegative, f.Name) {
+		if !slices.Contains([]string{"duration", "int", "int32", "float32"}, f.Value.Type()) || slices.Contains(mayBeNegative, f.Name) {
 			return
 		}
 		switch value := f.Value.String(); {

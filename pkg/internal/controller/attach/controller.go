@@ -33,7 +33,7 @@ type Options struct {
 	LateCallWait     time.Duration
 	PublishesPerNode int
 	ReconcileSync    time.Duration
-	MaxEntries       int
+	MaxEntries       int32
 	MaxRepairs       int
 }
 

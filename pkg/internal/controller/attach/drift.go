@@ -26,7 +26,7 @@ func (c *controller) findLost(ctx context.Context) {
 	if len(versions) == 0 {
 		return
 	}
-	published, err := c.Driver.Published(ctx, int32(c.MaxEntries))
+	published, err := c.Driver.Published(ctx, c.MaxEntries)
 	if err != nil {
 		if ctx.Err() == nil {
 			klog.FromContext(ctx).Error(err, "Cannot list the backend; nothing is repaired until the next --reconcile-sync")

@@ -1,0 +1,67 @@
+VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo dev)
+IMAGE ?= ghcr.io/csi-outrigger/outrigger:$(VERSION)
+SEED ?= 1
+LIFECYCLES ?= 500
+KILLS ?= 20
+SCENARIOS ?= burst,footprint
+
+export CGO_ENABLED := 0
+# Runs a command with helm and golangci-lint on its PATH, installing them if need be.
+WITH_TOOLS = tools=$$(go run ./test/cmd/tools) && PATH="$$tools:$$PATH"
+GENERATED = deploy docs/flags.md docs/values.md charts/outrigger/values.schema.json go.mod go.sum
+
+.PHONY: help build image demo cluster test test-unit test-e2e test-peer test-node chaos bench fuzz lint generate drift
+
+help: ## List the targets
+	@awk -F':.*## ' '/^[a-z0-9-]+:.*## / {printf "  %-10s %s\n", $$1, $$2}' Makefile
+
+build: ## Build the sidecar and the kubectl plugin into bin/
+	go build -ldflags '-X main.version=$(VERSION)' -o bin/ ./cmd/...
+
+image: ## Build the image with Docker
+	docker build --build-arg VERSION=$(VERSION) -t $(IMAGE) .
+
+demo: ## Take claims through their life on a real control plane
+	@go run ./test/demo
+
+cluster: ## Leave the demo's set-up running
+	@go run ./test/demo -keep
+
+test: test-unit test-e2e ## Run every test that needs neither root nor upstream's binaries
+
+test-unit: ## Run the unit tests with the race detector
+	CGO_ENABLED=1 go test -race ./pkg/...
+
+# One package at a time: each has a control plane of its own.
+test-e2e: ## Test the built binaries on a real control plane
+	go test -count=1 -p 1 -timeout 20m ./test/...
+
+test-peer: ## Compare and mix with upstream's binaries in PEER_BIN
+	go test -count=1 -tags peer -timeout 20m ./test/peer
+
+test-node: ## Install the chart on a real kubelet (root only)
+	go test -count=1 -tags node -v -timeout 20m ./test/node
+
+chaos: ## Random lifecycles under faults: SEED, LIFECYCLES, KILLS, ARGS
+	go run ./test/chaos -seed $(SEED) -lifecycles $(LIFECYCLES) -kills $(KILLS) $(ARGS)
+
+bench: ## Measure, beside upstream if PEER_BIN is set: SCENARIOS, ARGS
+	go run ./test/bench -scenarios $(SCENARIOS) $(ARGS)
+
+fuzz: ## Fuzz the journal's decoder and the template parser
+	go test ./pkg/internal/journal -run '^$$' -fuzz FuzzDecode -fuzztime 30s
+	go test ./pkg/internal/translate -run '^$$' -fuzz FuzzTemplate -fuzztime 30s
+
+lint: ## Run go vet and golangci-lint on all code
+	go vet -tags node,peer ./...
+	$(WITH_TOOLS) golangci-lint run --build-tags node,peer --timeout 15m
+
+generate: ## Rewrite deploy/ and the generated tables
+	go mod tidy
+	go test ./pkg/app -run TestFlagTableIsCurrent -count=1 -update
+	go run ./test/cmd/valuesdoc
+	$(WITH_TOOLS) helm template outrigger charts/outrigger --namespace outrigger \
+		--set driver.name=csi.example.com --set driver.image=example.com/csi-driver:1.0 > deploy/outrigger.yaml
+
+drift: generate ## Fail if a generated file differs from the committed one
+	git diff --exit-code HEAD -- $(GENERATED)

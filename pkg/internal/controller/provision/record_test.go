@@ -1,0 +1,79 @@
+package provision
+
+import (
+	"errors"
+	"os"
+	"testing"
+
+	"github.com/google/go-cmp/cmp"
+	corev1 "k8s.io/api/core/v1"
+	"sigs.k8s.io/yaml"
+
+	"github.com/csi-outrigger/outrigger/pkg/internal/journal"
+	"github.com/csi-outrigger/outrigger/pkg/internal/topology"
+	"github.com/csi-outrigger/outrigger/pkg/internal/translate"
+)
+
+func TestTheOrdersOfFormat1OpenWholeAndAreWrittenTheSame(t *testing.T) {
+	text, err := os.ReadFile("../../journal/testdata/format-1.yaml")
+	var cm corev1.ConfigMap
+	if err := errors.Join(err, yaml.Unmarshal(text, &cm)); err != nil {
+		t.Fatal(err)
+	}
+	stored, err := journal.Read(&cm)
+	if err != nil {
+		t.Fatal(err)
+	}
+	type modes = []corev1.PersistentVolumeAccessMode
+	type texts = map[string]string
+	want := []payload{{Order: translate.Order{
+		Request: translate.Request{
+			Name: "pvc-1", Bytes: 1 << 30, AccessModes: modes{corev1.ReadWriteOnce}, MultiWriter: true, FSType: "xfs", MountOptions: []string{"noatime"},
+			Secret:     &corev1.SecretReference{Namespace: "storage", Name: "admin"},
+			Parameters: texts{"tier": "ssd"}, ClaimParameters: texts{"team": "shop"}, MutableParameters: texts{"iops": "3000"},
+			Segments: []topology.Segment{{"zone": "a"}, {"zone": "b"}}, FirstSegment: 1,
+		},
+		Node: "node-b", Class: "fast", Provisioner: "csi.example.com", Policy: "Delete", AttributesClass: "gold",
+		Secrets: map[string]*corev1.SecretReference{"node-stage": {Namespace: "storage", Name: "stage"}},
+		Labels:  texts{"app": "db"}, Annotations: texts{"csi-outrigger.io/delete-after": "7d"},
+	}}, {
+		Order: translate.Order{
+			Request: translate.Request{
+				Name: "pvc-2", Bytes: 2 << 30, AccessModes: modes{corev1.ReadOnlyMany}, Block: true, Parameters: texts{"tier": "ssd"},
+				Source: &translate.Source{Kind: translate.KindClaim, Namespace: "shop", Name: "db", Handle: "vol-9"},
+			},
+			Class: "fast", Provisioner: "kubernetes.io/example", Migrated: true, Policy: "Retain", ReadOnly: true,
+		},
+		Earlier: &translate.Order{
+			Request: translate.Request{Name: "pvc-2", Bytes: 2 << 30, AccessModes: modes{corev1.ReadOnlyMany}, Parameters: texts{"tier": "sdd"}},
+			Class:   "fast", Provisioner: "csi.example.com", Policy: "Delete",
+		},
+	}}
+	for i := range want {
+		got, err := decodeRecord(stored[i])
+		if diff := cmp.Diff(want[i], got); err != nil || diff != "" {
+			t.Errorf("record %d: %v\n%s", i, err, diff)
+		}
+		written, err := encodeRecord(stored[i].Claim, want[i])
+		if err != nil || string(written.Payload) != string(stored[i].Payload) || !cmp.Equal(written.Parts, stored[i].Parts) {
+			t.Errorf("record %d is now written as %s %s: %v", i, written.Payload, written.Parts, err)
+		}
+	}
+}
+
+func TestARecordThatCannotBeReplayedIsRejected(t *testing.T) {
+	for name, damage := range map[string]func(*payload){
+		"no access mode":       func(p *payload) { p.AccessModes = nil },
+		"no policy":            func(p *payload) { p.Policy = "" },
+		"segment out of range": func(p *payload) { p.FirstSegment = 3 },
+	} {
+		p := payload{Order: translate.Order{Request: translate.Request{Name: "a", AccessModes: []corev1.PersistentVolumeAccessMode{corev1.ReadWriteOnce}}, Policy: "Delete"}}
+		for _, valid := range []bool{true, false} {
+			record, _ := encodeRecord(journal.Claim{UID: "1"}, p)
+			if err := validateRecord(record); valid != (err == nil) {
+				t.Errorf("%s: got %v", name, err)
+			}
+			damage(&p)
+		}
+	}
+}

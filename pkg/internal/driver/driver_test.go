@@ -1,0 +1,94 @@
+package driver
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"google.golang.org/grpc/codes"
+)
+
+func TestWhatAnErrorProves(t *testing.T) {
+	for want, all := range map[Outcome][]codes.Code{
+		InDoubt:  {codes.DeadlineExceeded, codes.Canceled, codes.Unavailable, codes.Aborted},
+		Refused:  {codes.InvalidArgument, codes.OutOfRange, codes.ResourceExhausted, codes.NotFound},
+		Unproven: {codes.Internal, codes.Unknown, codes.AlreadyExists, codes.PermissionDenied, codes.FailedPrecondition},
+	} {
+		for _, code := range all {
+			if got := OutcomeOf(fmt.Errorf("wrapped: %w", &Error{Code: code})); got != want {
+				t.Errorf("%s is outcome %d, want %d", code, got, want)
+			}
+		}
+	}
+	if got := OutcomeOf(&DownError{errors.New("gone")}); got != NotSent {
+		t.Errorf("a driver that is down is outcome %d", got)
+	}
+}
+
+func TestADriverThatEchoesASecretIsRedacted(t *testing.T) {
+	secrets := map[string]string{"password": "hunter\"2\n", "longer": "hunter\"2\nand more", "port": "1"}
+	for text, want := range map[string]string{
+		"bad hunter\"2 for user 1": "bad *** for user 1",
+		`bad "hunter\"2\n"`:        `bad "***"`,
+		"Basic aHVudGVyIjIK":       "Basic ***",
+		"68756e74657222320a":       "***",
+		"hunter\"2\nand more":      "***",
+	} {
+		if got := redact(text, secrets); got != want {
+			t.Errorf("redact(%q) = %q, want %q", text, got, want)
+		}
+	}
+}
+
+func TestSocketPath(t *testing.T) {
+	for address, want := range map[string]string{
+		"/csi/csi.sock": "/csi/csi.sock", "unix:///csi/csi.sock": "/csi/csi.sock", "unix:/csi/csi.sock": "/csi/csi.sock",
+		"": "", "tcp://localhost:1": "", "$(ADDRESS)": "",
+	} {
+		if got, err := SocketPath(address); got != want || (err == nil) != (want != "") {
+			t.Errorf("SocketPath(%q) = %q, %v", address, got, err)
+		}
+	}
+}
+
+func TestSlotsKeepTheLimitsAndTenantsTakeTurns(t *testing.T) {
+	for name, limits := range map[string]Limits{
+		"in flight":  {InFlight: map[Op]float64{OpCreate: 1}},
+		"per second": {PerSecond: map[Op]float64{OpCreate: 1}},
+	} {
+		synctest.Test(t, func(t *testing.T) {
+			d, start := &Driver{gates: limits.gates()}, time.Now()
+			var mu sync.Mutex
+			var got []string
+			var calls sync.WaitGroup
+			for _, tenant := range []string{"a", "a", "a", "a", "impatient", "b"} {
+				calls.Go(func() {
+					ctx, cancel := context.WithCancel(t.Context())
+					defer cancel()
+					if tenant == "impatient" {
+						cancel()
+					}
+					release, err := d.Slot(ctx, OpCreate, tenant)
+					if err != nil {
+						return
+					}
+					mu.Lock()
+					got = append(got, fmt.Sprint(tenant, " ", time.Since(start)))
+					mu.Unlock()
+					time.Sleep(time.Second)
+					release()
+				})
+				synctest.Wait()
+			}
+			calls.Wait()
+			if want := []string{"a 0s", "a 1s", "b 2s", "a 3s", "a 4s"}; !slices.Equal(got, want) {
+				t.Errorf("%s: calls began %v, want %v", name, got, want)
+			}
+		})
+	}
+}

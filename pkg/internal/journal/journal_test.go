@@ -1,0 +1,243 @@
+package journal
+
+import (
+	"encoding/hex"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"maps"
+	"math/rand/v2"
+	"slices"
+	"sync"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/go-logr/logr"
+	"k8s.io/klog/v2"
+)
+
+func init() { klog.SetLogger(logr.Discard()) }
+
+// The model is two sets: records that must be stored, and records that must not be.
+func TestTheStoreFollowsTheModelThroughFaultsAndTakeovers(t *testing.T) {
+	for seed := range uint64(25) {
+		synctest.Test(t, func(t *testing.T) {
+			random, s := rand.New(rand.NewPCG(seed, 0)), &store{}
+			open, closed := map[string]Record{}, map[string]bool{}
+			transitions := int32(0)
+			w := s.writer(t, term(transitions))
+			for step := range 60 {
+				name := fmt.Sprint("pvc-", step)
+				switch choice := random.IntN(10); {
+				case choice < 4:
+					if record, err := w.Open(t.Context(), sample(name), ""); err == nil {
+						open[name] = record
+					}
+				case choice < 6 && len(open) > 0:
+					record := open[slices.Sorted(maps.Keys(open))[random.IntN(len(open))]]
+					delete(open, record.Name)
+					w.Close(record)
+					closed[record.Name] = w.Settle(t.Context(), record.Name, "") == nil
+				case choice < 9:
+					s.edit(func() { s.faults = append(s.faults, fault(1+random.IntN(3))) })
+				default:
+					transitions++
+					deposed := w
+					w = s.writer(t, term(transitions))
+					found := w.foreign(t)
+					for _, record := range open {
+						if !slices.ContainsFunc(found, func(r Record) bool { return r.ID == record.ID && r.Gap == GapNone }) {
+							t.Fatalf("seed %d: the new leader did not inherit %s: %+v", seed, record.Name, found)
+						}
+					}
+					if _, err := deposed.Open(t.Context(), sample(name), ""); err == nil || slices.Contains(s.names(t), name) {
+						t.Fatalf("seed %d: a deposed leader opened a record", seed)
+					}
+				}
+				stored := s.names(t)
+				for name := range open {
+					if !slices.Contains(stored, name) {
+						t.Fatalf("seed %d, step %d: the open record %s is not stored", seed, step, name)
+					}
+				}
+				if i := slices.IndexFunc(stored, func(name string) bool { return closed[name] }); i >= 0 {
+					t.Fatalf("seed %d, step %d: %s is stored after its close was durable", seed, step, stored[i])
+				}
+			}
+		})
+	}
+}
+
+func TestARecordWhoseOpenFailedIsTakenBack(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s := &store{}
+		w := s.writer(t, term(0))
+		w.foreign(t)
+		s.edit(func() { s.faults = []fault{mute} })
+		if _, err := w.Open(t.Context(), sample("a"), ""); err == nil || len(s.names(t)) != 1 {
+			t.Fatalf("want an error for a record that was stored, got %v and %v", err, s.names(t))
+		}
+		if time.Sleep(5 * time.Second); len(s.names(t)) != 0 || len(w.foreign(t)) != 0 {
+			t.Errorf("stored %v and adopted %v, want neither", s.names(t), w.foreign(t))
+		}
+	})
+}
+
+func TestCommitsAreImmediateWhenIdleAndGroupedUnderLoad(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s := &store{}
+		w := s.writer(t, term(0))
+		time.Sleep(time.Second)
+		start := time.Now()
+		if w.open(t, "alone"); time.Since(start) != 3*time.Millisecond {
+			t.Errorf("one record took %s, want just the write's 3ms", time.Since(start))
+		}
+		var burst sync.WaitGroup
+		for i := range 500 {
+			burst.Go(func() { w.Close(w.open(t, fmt.Sprint(i))) })
+			time.Sleep(4 * time.Millisecond)
+		}
+		burst.Wait()
+		if time.Sleep(2 * time.Second); s.writes > 30 || !slices.Equal(s.names(t), []string{"alone"}) {
+			t.Errorf("%d writes left %v; want at most 30, and one record", s.writes, s.names(t))
+		}
+	})
+}
+
+func TestWritersWithoutElectionLoseNoRecord(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s := &store{}
+		a, b := s.writer(t, nil), s.writer(t, nil)
+		first := a.open(t, "shared")
+		if second := b.open(t, "shared"); second.ID != first.ID {
+			t.Error("the second writer replaced the first one's record")
+		}
+		b.open(t, "b")
+		a.open(t, "a")
+		b.open(t, "last")
+		b.crash()
+		time.Sleep(3 * time.Second)
+		if found := a.foreign(t); len(found) != 2 || len(s.names(t)) != 4 {
+			t.Errorf("the survivor found %+v of %v, want the other's two", found, s.names(t))
+		}
+	})
+}
+
+func TestAGapIsNotedAndNeverForgotten(t *testing.T) {
+	for name, tc := range map[string]struct {
+		before, after *Term
+		want          Gap
+	}{
+		"next term":                 {term(3), &Term{"lease", 4, 3}, GapNone},
+		"an Outrigger in between":   {term(3), &Term{"lease", 5, 2}, GapNone},
+		"upstream in between":       {term(3), &Term{"lease", 5, 5}, GapForeign},
+		"the Lease was replaced":    {term(3), &Term{"other", 4, 0}, GapForeign},
+		"election was switched on":  {nil, term(0), GapUnknown},
+		"election was switched off": {term(3), nil, GapUnknown},
+	} {
+		synctest.Test(t, func(t *testing.T) {
+			s := &store{}
+			s.writer(t, tc.before).open(t, "a")
+			for range 2 {
+				if found := s.writer(t, tc.after).foreign(t); len(found) != 1 || found[0].Gap != tc.want {
+					t.Errorf("%s: found %+v, want gap %q", name, found, tc.want)
+				}
+			}
+		})
+	}
+}
+
+func TestAnsweredHoldsForOneTakeoverOnly(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s := &store{}
+		w := s.writer(t, term(0))
+		if err := w.Stop(t.Context(), []string{w.open(t, "a").ID}); err != nil {
+			t.Fatal(err)
+		}
+		for i, want := range []bool{true, false} {
+			if found := s.writer(t, term(int32(i+1))).foreign(t); found[0].Answered != want {
+				t.Errorf("takeover %d: answered is %t", i+1, found[0].Answered)
+			}
+		}
+	})
+}
+
+func TestAnUnreadableJournalIsNeverOverwrittenAndWorksOnceMended(t *testing.T) {
+	for name, damage := range map[string]func(*store){
+		"later format": func(s *store) { s.cm.Data[formatKey] = "2" },
+		"cut short":    func(s *store) { s.cm.BinaryData[recordsKey] = s.cm.BinaryData[recordsKey][:40] },
+		"emptied":      func(s *store) { s.cm.BinaryData = nil },
+		"another's":    func(s *store) { s.cm.Annotations = nil },
+	} {
+		synctest.Test(t, func(t *testing.T) {
+			s := &store{}
+			s.writer(t, term(0)).open(t, "a")
+			good, writes := s.cm.DeepCopy(), s.writes
+			s.edit(func() { damage(s) })
+			w := s.writer(t, term(1))
+			_, err := w.Open(t.Context(), sample("b"), "")
+			time.Sleep(time.Minute)
+			s.edit(func() {
+				if !errors.Is(err, ErrUnreadable) || s.writes != writes {
+					t.Errorf("%s: error %v after %d writes", name, err, s.writes-writes)
+				}
+				s.put(good)
+			})
+			if found := w.foreign(t); len(found) != 1 {
+				t.Errorf("%s: found %v after the repair", name, found)
+			}
+		})
+	}
+}
+
+func TestADeletedJournalIsWrittenAgain(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s := &store{}
+		w := s.writer(t, term(0))
+		w.open(t, "a")
+		s.edit(func() { s.cm = nil })
+		if w.open(t, "b"); !slices.Equal(s.names(t), []string{"a", "b"}) {
+			t.Errorf("stored %v, want both", s.names(t))
+		}
+	})
+}
+
+func TestNoClassFillsTheJournalAndNothingOverfillsIt(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s, random := &store{}, rand.NewChaCha8([32]byte{})
+		w := s.writer(t, term(0))
+		fill := func(class string) (records []Record) {
+			for {
+				noise := make([]byte, 40<<10)
+				_, _ = random.Read(noise)
+				record := sample(fmt.Sprint(class, len(records)))
+				record.Class, record.Payload = class, json.RawMessage(`"`+hex.EncodeToString(noise)+`"`)
+				record, err := w.Open(t.Context(), record, "")
+				if errors.Is(err, ErrFull) {
+					return records
+				}
+				records = append(records, record)
+			}
+		}
+		greedy := fill("greedy")
+		if size := w.Stats().Bytes; size > MaxSize/2 || size < MaxSize/3 {
+			t.Errorf("one class took %d bytes, want nearly half of %d", size, MaxSize)
+		}
+		if len(fill("b")) == 0 {
+			t.Error("another class found no room")
+		}
+		for _, class := range []string{"c", "d", "e", "f"} {
+			fill(class)
+		}
+		if size := w.Stats().Bytes; size > MaxSize || size < MaxSize*8/10 {
+			t.Errorf("the full journal has %d bytes, want nearly %d", size, MaxSize)
+		}
+		for _, record := range greedy {
+			w.Close(record)
+		}
+		if len(fill("g")) == 0 {
+			t.Error("closing records made no room")
+		}
+	})
+}

@@ -1,0 +1,13 @@
+# A journal in format 1, with every field in use. Every release must open it: never change this file.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: outrigger-csi.example.com
+  labels:
+    csi-outrigger.io/journal: "true"
+  annotations:
+    csi-outrigger.io/driver: csi.example.com
+data:
+  format: "1"
+binaryData:
+  records.json.gz: H4sIAAAAAAACA62UTW/UMBCG/4vPSYnz5WSvcEVFgEAC9TC2J1trHTvYTtul2v+Onc32Q1AWENJeZj0ev+/MM7knOFlxTTYsI7dOBXRkQ4yVmNPczsGp7RZdfsd25dR/kyQjGsFjzGkHKkpoyryQBc9r0bR5D02VV0PNGadDgZTG9ODAeBWUNZ5saJkRh8I6GYOv98TAmEpNNyJPuUrGYGxCL9j1XbmL/wgNPqaSAXw4hmokm+NFP4FIt/21neLZWktCgBjNSy1KDhmxExpMUVmUbU6jYPqx6DZFEX9fYuoEe21Bnso+0cP3AZPqglWspl1ZZwSEQO/fxv4kB+Q9gvycunZpoparjIyzDurz2sfgZszI4D/up1T2bvCx6GhnEy6ntSNfY68hqHG57FE4DE+EgByVWb092A3WwRaTs6Ud78DF0/ieTxcDwnjqySHJCcA1Ps9Rdko9rYqiSDmDcj58wO2IJr5Ns2X6Jwj4z0OYnL1RPspfUBFeXeAdjJPGC2HHdG61Evt49AZ1fJOcfC1vL0V9SAYebR7jF2xGhRAih3yOw3i9StlavbAIHPVSF6YpDZ8nQ2CMDbA2+D4pfCT5QtlXctGVw3CEncnlkQlcWAbSU0DG66YAAXXdYz9UsmVMtBRqbFgSyhkOZcqoaiY5b2hfSNb2rew7BrTqydUhe0ZTeaKb16a7Lb9/a+U/0S3stH+guzxDd5Pojtt3iy5lHGncQmrUYB2qrXmR/vKR/pLWrO6qtu5+Sf+l0fu3YPaJX66t2J0e8nZ2YpnyTpkk8F3ET/kQKftk9Tzi68Vu9rtdTvRdg5E6RTdW5/2K/cs87maOzsT5+jTqlcy0dmrrIDz24YHS9xhgWTK3ujllIDitUs3/0Jnp+ZIuZYmX8qyd8+v1t+yyuqxq7DsYkNV9N/BGwkCHqgVRStZBZPfqoeL9+YpP/PjFz9nlSF/+79Ff+sCRtChrEJf36g/0bcys9eHwAzWNPVe5BgAA

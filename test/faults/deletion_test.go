@@ -1,0 +1,157 @@
+package faults_test
+
+import (
+	"errors"
+	"fmt"
+	"testing"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/csi-outrigger/outrigger/pkg/wellknown"
+	"github.com/csi-outrigger/outrigger/test/internal/harness"
+	"github.com/csi-outrigger/outrigger/test/internal/proxy"
+	"github.com/csi-outrigger/outrigger/test/internal/testdriver"
+)
+
+// hiddenUse gives a volume that is about to be deleted a reason to be kept, which a paused watch hides.
+type hiddenUse struct {
+	watch string
+	// begin returns how the use ends again.
+	begin func(*harness.Scenario, attachedVolume) (end func())
+}
+
+func hiddenUses() map[string]hiddenUse {
+	return map[string]hiddenUse{
+		"attached": {"volumeattachments", func(s *harness.Scenario, v attachedVolume) func() {
+			va := s.Attachment(v.pv, v.node)
+			return func() { s.Delete(va) }
+		}},
+		"retained": {"persistentvolumes", func(s *harness.Scenario, v attachedVolume) func() {
+			setPolicy(s, v.pv, corev1.PersistentVolumeReclaimRetain)
+			return func() { setPolicy(s, v.pv, corev1.PersistentVolumeReclaimDelete) }
+		}},
+		"rebound": {"persistentvolumes", func(s *harness.Scenario, v attachedVolume) func() {
+			heir := s.Claim("heir", nil, func(c *corev1.PersistentVolumeClaim) {
+				c.Spec.VolumeName, c.Spec.StorageClassName = v.pv.Name, &v.pv.Spec.StorageClassName
+			})
+			s.Patch(v.pv, fmt.Sprintf(`{"spec":{"claimRef":{"name":%q,"uid":%q}}}`, heir.Name, heir.UID))
+			s.WaitBound(heir)
+			return func() { s.Delete(heir) }
+		}},
+		"named by a twin": {"persistentvolumes", func(s *harness.Scenario, v attachedVolume) func() {
+			twin := s.NewPV("twin", v.handle())
+			s.Create(twin)
+			return func() { s.Delete(twin) }
+		}},
+	}
+}
+
+// tempt makes a volume look deletable to the sidecar's caches, although it is in use.
+func (use hiddenUse) tempt(s *harness.Scenario, api *proxy.Proxy, v attachedVolume) (resume, end func()) {
+	s.T.Helper()
+	// The deletion is set off through the watch that still runs.
+	var trigger harness.Object = v.claim
+	if use.watch == "persistentvolumes" {
+		s.Delete(v.claim)
+		s.WaitEvent(v.pv, wellknown.ReasonVolumeDelete, v.node.Name)
+		trigger = v.va
+	} else {
+		remove(s, v.va)
+	}
+	resume = api.PauseWatch(use.watch)
+	end = use.begin(s, v)
+	remove(s, trigger)
+	s.WaitFor(v.pv, "to be released or bound anew", func() bool {
+		return v.pv.Status.Phase == corev1.VolumeReleased || v.pv.Spec.ClaimRef.UID != v.claim.UID
+	})
+	return resume, end
+}
+
+func testHiddenUses(t *testing.T, c *harness.Cluster) {
+	for name, use := range hiddenUses() {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			s := c.Scenario(t, publishing())
+			_, api := startProxied(s, quick()...)
+			resume, end := use.tempt(s, api, attachVolume(s))
+			s.Holds(2*watchful, "no DeleteVolume while the watch lags", func() bool { return s.Driver.Count(testdriver.Delete) == 0 })
+			resume()
+			holdCalls(s, testdriver.Delete, 0)
+			end()
+			expectSettled(s)
+		})
+	}
+}
+
+func TestAVolumeInUseIsNotDeletedHoweverStaleTheCaches(t *testing.T) {
+	t.Parallel()
+	testHiddenUses(t, cluster.Cluster(t))
+}
+
+// Past 200 objects of a kind the sidecar no longer lists them to check its caches.
+func TestAVolumeInUseIsNotDeletedHoweverStaleTheCachesOfALargeCluster(t *testing.T) {
+	t.Parallel()
+	large, err := harness.Start(t.Context(), harness.Options{BinderSync: 3 * time.Second})
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(large.Stop)
+	others := large.Scenario(t, harness.Setup{NoSweep: true, Quiet: true})
+	node := others.Node("n1", "")
+	for i := range 220 {
+		name := fmt.Sprint("filler-", i)
+		pv := others.NewPV(name, name)
+		others.Create(pv, others.NewAttachment(pv, node))
+	}
+	testHiddenUses(t, large)
+}
+
+func TestAWatchThatStaysBehindHoldsADeletionAndThePVSaysWhy(t *testing.T) {
+	s := cluster.Scenario(t, publishing())
+	_, api := startProxied(s, quick()...)
+	v := attachVolume(s)
+	resume, end := hiddenUses()["attached"].tempt(s, api, v)
+	s.WaitMessage(v.pv, "watch is behind")
+	expectCalls(s, testdriver.Delete, 0)
+	resume()
+	end()
+	expectSettled(s)
+}
+
+// The retry comes so soon that the first attempt's check of the caches still looks recent.
+func TestAFailedDeleteIsNotRepeatedOnceTheVolumeIsInUse(t *testing.T) {
+	t.Parallel()
+	for name, use := range hiddenUses() {
+		t.Run(name, func(t *testing.T) {
+			s := cluster.Scenario(t, publishing())
+			_, api := startProxied(s, quick("--timeout=5m")...)
+			first := s.Driver.Inject(testdriver.Fault{Method: testdriver.Delete, Times: 1, Hang: true, Err: errors.New(driverWords)})
+			v := attachVolume(s)
+			s.Delete(v.va, v.claim)
+			s.WaitHit(first)
+			api.PauseWatch(use.watch)
+			use.begin(s, v)
+			first.Remove()
+			holdCalls(s, testdriver.Delete, 1)
+		})
+	}
+}
+
+func TestHungDeletesDoNotHoldUpACreate(t *testing.T) {
+	s := cluster.Scenario(t, harness.Setup{})
+	s.StartSidecar("--worker-threads=2", "--timeout=1h")
+	hung := s.Driver.Inject(testdriver.Fault{Method: testdriver.Delete, Hang: true})
+	class := s.Class("fast")
+	var claims []harness.Object
+	for i := range 3 {
+		claim := s.Claim(fmt.Sprint("old-", i), class)
+		s.WaitBound(claim)
+		claims = append(claims, claim)
+	}
+	s.Delete(claims...)
+	waitHits(s, hung, 2)
+	s.WaitBound(s.Claim("new", class))
+	hung.Remove()
+	deleteEverything(s)
+}

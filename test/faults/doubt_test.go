@@ -1,0 +1,348 @@
+package faults_test
+
+import (
+	"fmt"
+	"strings"
+	"testing"
+	"time"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/protobuf/proto"
+	admissionv1 "k8s.io/api/admissionregistration/v1"
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/csi-outrigger/outrigger/pkg/wellknown"
+	"github.com/csi-outrigger/outrigger/test/internal/harness"
+	"github.com/csi-outrigger/outrigger/test/internal/proxy"
+	"github.com/csi-outrigger/outrigger/test/internal/testdriver"
+)
+
+// doubt is a scenario in which a CreateVolume reply is lost.
+type doubt struct {
+	*harness.Scenario
+	sidecar *harness.Sidecar
+	crash   bool
+}
+
+// eachDoubt runs a test once with a sidecar that is killed in doubt, and once with one whose call times out.
+func eachDoubt(t *testing.T, capabilities testdriver.Capability, test func(*testing.T, doubt)) {
+	t.Parallel()
+	for name, crash := range map[string]bool{"after a crash": true, "after a timeout": false} {
+		t.Run(name, func(t *testing.T) {
+			s := cluster.Scenario(t, harness.Setup{Capabilities: capabilities})
+			test(t, doubt{s, s.StartSidecar(quick("--provisioner-timeout=1s")...), crash})
+		})
+	}
+}
+
+// during creates a claim and makes a change before the sidecar can learn the fate of its volume.
+func (d doubt) during(claim *corev1.PersistentVolumeClaim, change func()) {
+	d.T.Helper()
+	fault := claimInDoubt(d.Scenario, claim)
+	if d.crash {
+		d.sidecar.Kill()
+	}
+	change()
+	// A call that began before the change loses its reply too.
+	fault.Remove()
+	if d.crash {
+		d.sidecar.Start()
+	}
+}
+
+func TestAVolumeInDoubtIsDeletedWhenItsClaimIs(t *testing.T) {
+	eachDoubt(t, 0, func(_ *testing.T, d doubt) {
+		claim := d.NewClaim("data", d.Class("fast"))
+		d.during(claim, func() { remove(d.Scenario, claim) })
+		expectSettled(d.Scenario)
+		d.WaitEvent(claim, wellknown.ReasonVolumeRecovered, volumeName(claim))
+		d.sidecar.WaitMetric("outrigger_volumes_recovered_total", 1)
+	})
+}
+
+func TestAVolumeInDoubtIsDeletedWhenItsClaimAndItsClassAre(t *testing.T) {
+	eachDoubt(t, 0, func(_ *testing.T, d doubt) {
+		class := d.Class("fast", harness.Param("tier", "gold"))
+		claim := d.NewClaim("data", class)
+		d.during(claim, func() { remove(d.Scenario, class, claim) })
+		expectSettled(d.Scenario)
+	})
+}
+
+func TestAVolumeInDoubtIsDeletedWhenItsNamespaceIs(t *testing.T) {
+	s := cluster.Scenario(t, harness.Setup{})
+	sidecar := s.StartSidecar(quick()...)
+	claim := s.NewClaim("data", s.Class("fast"))
+	claim.Namespace = s.ExtraNamespace("tenant")
+	crashInDoubt(s, sidecar, claim)
+	remove(s, &corev1.Namespace{ObjectMeta: metav1.ObjectMeta{Name: claim.Namespace}})
+	sidecar.Start()
+	expectSettled(s)
+}
+
+func TestAVolumeInDoubtOfARetainClassGetsAPVAndIsKept(t *testing.T) {
+	eachDoubt(t, 0, func(_ *testing.T, d doubt) {
+		claim := d.NewClaim("data", d.Class("kept", harness.Retain))
+		d.during(claim, func() { remove(d.Scenario, claim) })
+		d.WaitPhase(pvFor(claim), corev1.VolumeReleased)
+		waitRecords(d.Scenario, 0)
+		holdCalls(d.Scenario, testdriver.Delete, 0)
+	})
+}
+
+func TestARequestInDoubtIsReplayedUnchangedAfterItsClassIsReplaced(t *testing.T) {
+	eachDoubt(t, 0, func(t *testing.T, d doubt) {
+		claim := d.NewClaim("data", d.Class("fast", harness.Param("tier", "gold")))
+		d.during(claim, func() { d.ReplaceClass("fast", harness.Param("tier", "iron")) })
+		d.WaitBound(claim)
+		d.WaitVolumes(1)
+		calls := d.WaitCalls(testdriver.Create, 2)
+		for _, replay := range calls[1:] {
+			if !proto.Equal(replay.Request, calls[0].Request) {
+				t.Errorf("the replay is %v, want %v", replay.Request, calls[0].Request)
+			}
+		}
+		deleteEverything(d.Scenario)
+	})
+}
+
+func TestASurplusVolumeIsDeletedEvenIfItsClassRetains(t *testing.T) {
+	eachDoubt(t, 0, func(t *testing.T, d doubt) {
+		class := d.Class("kept", harness.Retain)
+		claim := d.NewClaim("data", class)
+		var static *corev1.PersistentVolume
+		d.during(claim, func() {
+			static = staticPV(d.Scenario, "static", class)
+			d.WaitBound(claim)
+		})
+		if left := d.WaitVolumes(1)[0]; left.ID != static.Spec.CSI.VolumeHandle {
+			t.Fatalf("%s is left, want the static PV's volume", left.Name)
+		}
+		deleteEverything(d.Scenario)
+	})
+}
+
+func TestAClaimThatMovesToAnotherZoneGetsItsVolumeThere(t *testing.T) {
+	eachDoubt(t, testdriver.CapTopology, func(t *testing.T, d doubt) {
+		old := d.Node("old", "zone-a")
+		claim := d.NewClaim("data", d.Class("late", harness.LateBinding), harness.OnNode(old))
+		d.during(claim, func() {
+			d.DeleteNode(old)
+			d.Annotate(claim, wellknown.AnnSelectedNode, d.Node("new", "zone-b").Name)
+			if !d.crash {
+				// A reply that came before the sidecar's watch showed the move would rightly be bound.
+				d.WaitCalls(testdriver.Create, d.Driver.Count(testdriver.Create)+2)
+			}
+		})
+		pv := d.WaitBound(claim)
+		if v := d.WaitVolumes(1)[0]; v.ID != pv.Spec.CSI.VolumeHandle || v.Topology[d.ZoneKey] != "zone-b" {
+			t.Fatalf("the backend has %s in %v, want %s in zone-b", v.ID, v.Topology, pv.Spec.CSI.VolumeHandle)
+		}
+		deleteEverything(d.Scenario)
+	})
+}
+
+func TestErrorsAfterDoubtDoNotEndTheSearchForAVolume(t *testing.T) {
+	t.Parallel()
+	for _, code := range []codes.Code{codes.Internal, codes.InvalidArgument} {
+		t.Run(code.String(), func(t *testing.T) {
+			eachDoubt(t, 0, func(_ *testing.T, d doubt) {
+				claim := d.NewClaim("data", d.Class("fast"))
+				var failing *testdriver.Injected
+				d.during(claim, func() {
+					remove(d.Scenario, claim)
+					failing = failCalls(d.Scenario, testdriver.Create, code)
+				})
+				// More than a request without doubt is replayed.
+				waitHits(d.Scenario, failing, 10)
+				failing.Remove()
+				expectSettled(d.Scenario)
+			})
+		})
+	}
+}
+
+func TestACloneInDoubtHoldsItsSourceUntilItIsSettled(t *testing.T) {
+	eachDoubt(t, testdriver.CapClone, func(_ *testing.T, d doubt) {
+		class := d.Class("fast")
+		source := d.Claim("source", class)
+		d.WaitBound(source)
+		clone := d.NewClaim("clone", class, harness.CloneOf(source))
+		var failing *testdriver.Injected
+		d.during(clone, func() {
+			remove(d.Scenario, clone)
+			// Without its finalizer, only the record stands between the source and its deletion.
+			d.ForceDelete(source)
+			failing = failCalls(d.Scenario, testdriver.Create, codes.Unavailable)
+		})
+		d.WaitHit(failing)
+		holdCalls(d.Scenario, testdriver.Delete, 0)
+		failing.Remove()
+		expectSettled(d.Scenario)
+	})
+}
+
+func TestACloneAndItsSourceDeletedDuringACrashAreCleanedUp(t *testing.T) {
+	s := cluster.Scenario(t, harness.Setup{Capabilities: testdriver.CapClone})
+	sidecar := s.StartSidecar(quick()...)
+	class := s.Class("fast")
+	source := s.Claim("source", class)
+	s.WaitBound(source)
+	clone := s.NewClaim("clone", class, harness.CloneOf(source))
+	crashInDoubt(s, sidecar, clone)
+	s.Delete(source)
+	remove(s, clone)
+	sidecar.Start()
+	expectSettled(s)
+}
+
+// refusePVs has admission refuse the driver's PVs, until the returned binding is deleted.
+func refusePVs(s *harness.Scenario, message string) *admissionv1.ValidatingAdmissionPolicyBinding {
+	s.T.Helper()
+	meta := metav1.ObjectMeta{Name: s.Name("no-volumes")}
+	policy := &admissionv1.ValidatingAdmissionPolicy{ObjectMeta: meta, Spec: admissionv1.ValidatingAdmissionPolicySpec{
+		MatchConstraints: &admissionv1.MatchResources{ResourceRules: []admissionv1.NamedRuleWithOperations{{RuleWithOperations: admissionv1.RuleWithOperations{
+			Operations: []admissionv1.OperationType{admissionv1.Create},
+			Rule:       admissionv1.Rule{APIGroups: []string{""}, APIVersions: []string{"v1"}, Resources: []string{"persistentvolumes"}},
+		}}}},
+		Validations: []admissionv1.Validation{{Expression: fmt.Sprintf("!has(object.spec.csi) || object.spec.csi.driver != %q", s.DriverName), Message: message}},
+	}}
+	binding := &admissionv1.ValidatingAdmissionPolicyBinding{ObjectMeta: meta, Spec: admissionv1.ValidatingAdmissionPolicyBindingSpec{
+		PolicyName: meta.Name, ValidationActions: []admissionv1.ValidationAction{admissionv1.Deny},
+	}}
+	_, err := s.Client.AdmissionregistrationV1().ValidatingAdmissionPolicies().Create(s.Ctx, policy, metav1.CreateOptions{})
+	s.Must(err)
+	s.Create(binding)
+	s.Until("the policy to take effect", func() bool {
+		_, err := s.Client.CoreV1().PersistentVolumes().Create(s.Ctx, s.NewPV("probe", "probe"), metav1.CreateOptions{DryRun: []string{metav1.DryRunAll}})
+		return err != nil && strings.Contains(err.Error(), message)
+	})
+	return binding
+}
+
+func TestAVolumeWhosePVIsRefusedIsExplainedKeptAndFoundAfterACrash(t *testing.T) {
+	s := cluster.Scenario(t, harness.Setup{})
+	binding := refusePVs(s, "no volumes today")
+	sidecar := s.StartSidecar(quick()...)
+	claim := s.Claim("data", s.Class("fast"))
+	s.WaitEvent(claim, wellknown.ReasonProvisioningFailed, "no volumes today")
+	holdCalls(s, testdriver.Delete, 0)
+	sidecar.Kill()
+	remove(s, claim, binding)
+	sidecar.Start()
+	expectSettled(s)
+}
+
+func TestARetainedPVIsNotLetGoWhileItsRecordIsOpen(t *testing.T) {
+	s := cluster.Scenario(t, harness.Setup{})
+	sidecar, api := startProxied(s, quick()...)
+	// The record's close never arrives, and no event tells that the volume was finished.
+	api.Inject(proxy.Fault{Verb: "update", Resource: "configmaps", Drop: true, Match: func(proxy.Request) bool { return s.Driver.Count(testdriver.Create) > 0 }})
+	api.Inject(proxy.Fault{Resource: "events", Drop: true})
+	claim := s.Claim("data", s.Class("fast"))
+	pv := s.WaitBound(claim)
+	setPolicy(s, pv, corev1.PersistentVolumeReclaimRetain)
+	remove(s, claim)
+	s.Delete(pv)
+	s.Holds(watchful, "the PV to stay", func() bool { return s.Get(pv) })
+	sidecar.Kill()
+	api.Heal()
+	sidecar.Start()
+
+	s.WaitGone(pv)
+	waitRecords(s, 0)
+	sidecar.Restart()
+	s.Holds(watchful, "the volume to be left alone", func() bool { return s.Driver.Count(testdriver.Delete) == 0 && len(s.PVs()) == 0 })
+}
+
+func TestCallsStopWhenARefusedClaimIsDeleted(t *testing.T) {
+	t.Parallel()
+	for _, code := range []codes.Code{codes.InvalidArgument, codes.OutOfRange, codes.ResourceExhausted, codes.NotFound} {
+		t.Run(code.String(), func(t *testing.T) {
+			s := cluster.Scenario(t, harness.Setup{})
+			sidecar := s.StartSidecar(noRetry()...)
+			failCalls(s, testdriver.Create, code)
+			claim := s.Claim("data", s.Class("fast"))
+			s.WaitEvent(claim, wellknown.ReasonProvisioningFailed, driverWords)
+			remove(s, claim)
+			waitRecords(s, 0)
+			holdCalls(s, testdriver.Create, 1)
+			sidecar.WaitMetric("outrigger_volumes_given_up_total", 0)
+		})
+	}
+}
+
+func TestAVolumeLeftBehindByAFailedCallIsDeleted(t *testing.T) {
+	s := cluster.Scenario(t, harness.Setup{})
+	s.StartSidecar(noRetry()...)
+	s.Driver.Inject(testdriver.Fault{Method: testdriver.Create, Times: 1, ErrAfter: fmt.Errorf("tagging: %s", driverWords)})
+	claim := s.Claim("data", s.Class("fast"))
+	s.WaitEvent(claim, wellknown.ReasonProvisioningFailed, driverWords)
+	s.WaitVolumes(1)
+	s.Delete(claim)
+	expectSettled(s)
+}
+
+func expectGivenUp(s *harness.Scenario, sidecar *harness.Sidecar, claim *corev1.PersistentVolumeClaim) {
+	s.T.Helper()
+	if event := s.WaitEvent(claim, wellknown.ReasonVolumeGivenUp, volumeName(claim), driverWords); event.Type != corev1.EventTypeWarning {
+		s.T.Errorf("giving up is a %s event, want a Warning", event.Type)
+	}
+	sidecar.WaitMetric("outrigger_volumes_given_up_total", 1)
+	waitRecords(s, 0)
+	holdCalls(s, testdriver.Create, s.Driver.Count(testdriver.Create))
+}
+
+func TestARequestThatOnlyEverFailedIsGivenUpAfterAFewReplays(t *testing.T) {
+	s := cluster.Scenario(t, harness.Setup{})
+	sidecar := s.StartSidecar(quick("--timeout=5m")...)
+	failing := failCalls(s, testdriver.Create, codes.Internal)
+	claim := s.Claim("data", s.Class("fast"))
+	s.WaitHit(failing)
+	remove(s, claim)
+	expectGivenUp(s, sidecar, claim)
+}
+
+func TestAVolumeInDoubtIsGivenUpByNameAfterTheConfiguredTime(t *testing.T) {
+	const patience = 4 * time.Second
+	s := cluster.Scenario(t, harness.Setup{})
+	sidecar := s.StartSidecar(quick(fmt.Sprint("--journal-give-up-after=", patience))...)
+	claim := s.NewClaim("data", s.Class("fast"))
+	crashInDoubt(s, sidecar, claim)
+	failCalls(s, testdriver.Create, codes.Internal)
+	unwanted := time.Now()
+	remove(s, claim)
+	sidecar.Start()
+	s.WaitEvent(claim, wellknown.ReasonVolumeGivenUp)
+	if tried := time.Since(unwanted); tried < patience {
+		t.Errorf("it gave up after %s, want at least %s", tried, patience)
+	}
+	expectGivenUp(s, sidecar, claim)
+}
+
+func TestACreateThatLandsLateDoesNotOutliveTheDelete(t *testing.T) {
+	s := cluster.Scenario(t, harness.Setup{})
+	s.StartSidecar(quick(lateFlags()...)...)
+	late := s.Driver.Inject(testdriver.Fault{Method: testdriver.Create, Times: 1, Hang: true, Late: true})
+	claim := s.Claim("data", s.Class("fast"))
+	s.WaitHit(late)
+	s.Delete(claim)
+	s.WaitVolumes(1)
+	late.Remove()
+	expectSettled(s)
+	expectLateWait(s, s.Driver.Calls(testdriver.Create)[0], s.Driver.Calls(testdriver.Delete)[0])
+}
+
+const lateWait = 4 * time.Second
+
+func lateFlags() []string { return []string{"--timeout=1s", fmt.Sprint("--late-call-wait=", lateWait)} }
+
+// expectLateWait fails if a call began while an earlier one that timed out could still land.
+func expectLateWait(s *harness.Scenario, timedOut, opposite testdriver.Call) {
+	s.T.Helper()
+	// From the start: the driver's idea of the deadline is late by the time that the call took to arrive.
+	if gap := opposite.Start.Sub(timedOut.Start); gap < lateWait {
+		s.T.Errorf("%s came %s after the %s that timed out, want at least %s", opposite.Method, gap, timedOut.Method, lateWait)
+	}
+}

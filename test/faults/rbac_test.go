@@ -1,0 +1,105 @@
+package faults_test
+
+import (
+	"net/http"
+	"strings"
+	"testing"
+
+	"google.golang.org/grpc/codes"
+	rbacv1 "k8s.io/api/rbac/v1"
+
+	"github.com/csi-outrigger/outrigger/pkg/wellknown"
+	"github.com/csi-outrigger/outrigger/test/internal/harness"
+	"github.com/csi-outrigger/outrigger/test/internal/testdriver"
+)
+
+func TestAMissingEssentialPermissionIsAnErrorThatPrintsTheRule(t *testing.T) {
+	t.Parallel()
+	for resource, flags := range map[string][]string{
+		"persistentvolumes":        nil,
+		"persistentvolumeclaims":   nil,
+		"storageclasses":           nil,
+		"volumeattachments":        nil,
+		"volumeattachments/status": nil,
+		"csinodes":                 nil,
+		"leases":                   {"--leader-election"},
+		"configmaps":               {"--journal=required"},
+	} {
+		t.Run(resource, func(t *testing.T) {
+			s := cluster.Scenario(t, publishing())
+			s.Claim("data", s.Class("fast"))
+			sidecar := s.NewSidecar(harness.SidecarOptions{Args: flags, Account: s.Account(harness.OutriggerRBAC().Without(resource))}).Launch()
+			if code := sidecar.WaitExit(); code != 1 {
+				t.Errorf("the exit code is %d, want 1", code)
+			}
+			sidecar.WaitLog("apiGroups", "resources: ["+resource+"]", "verbs")
+			expectCalls(s, testdriver.Create, 0)
+		})
+	}
+}
+
+func TestUpstreamsRBACIsEnoughAndOneWarningNamesWhatToAdd(t *testing.T) {
+	s := cluster.Scenario(t, publishing())
+	api := s.NewProxy()
+	sidecar := s.NewSidecar(harness.SidecarOptions{Args: patientElection(quick()...), Account: s.Account(harness.UpstreamRBAC()), Proxy: api}).Start()
+	// A failure has something to report, which must not be tried without the permission.
+	failing := failCalls(s, testdriver.Publish, codes.Internal)
+	claim := s.Claim("data", s.Class("fast"))
+	va := s.Attachment(s.WaitBound(claim), s.Node("n1", ""))
+	s.WaitEvent(claim, wellknown.ReasonAttachFailed, driverWords)
+	failing.Remove()
+	s.WaitAttached(va)
+	deleteEverything(s)
+
+	sidecar.WaitMetric("outrigger_journal_enabled", 0)
+	warnings := sidecar.LogLines("WARNING")
+	if len(warnings) != 1 {
+		t.Errorf("want one warning, got %q", warnings)
+	}
+	sidecar.WaitLog("resources: [configmaps]")
+	sidecar.WaitLog("resources: [persistentvolumes/status]")
+	for _, r := range api.Requests("", "") {
+		if r.Status == http.StatusForbidden {
+			t.Errorf("a request was forbidden: %s", r)
+		}
+	}
+}
+
+func TestALifecycleWorksWithoutAnyOptionalPermission(t *testing.T) {
+	s := cluster.Scenario(t, publishing())
+	rights := harness.RBAC{Cluster: []rbacv1.PolicyRule{
+		harness.Rule("", "persistentvolumes", "get list watch create patch delete"),
+		harness.Rule("", "persistentvolumeclaims", "get list watch"),
+		harness.Rule("storage.k8s.io", "storageclasses", "list watch"),
+		harness.Rule("storage.k8s.io", "csinodes", "get list watch"),
+		harness.Rule("storage.k8s.io", "volumeattachments", "get list watch patch"),
+		harness.Rule("storage.k8s.io", "volumeattachments/status", "patch"),
+	}}
+	sidecar := s.NewSidecar(harness.SidecarOptions{Account: s.Account(rights)}).Start()
+	s.Lifecycle(s.Class("fast"), s.Node("n1", ""))
+	s.ExpectClean()
+	for _, resource := range []string{"events", "nodes", "persistentvolumeclaims", "persistentvolumes/status", "configmaps"} {
+		sidecar.WaitLog("resources: [" + resource + "]")
+	}
+	if errors := sidecar.ErrorLines(); len(errors) > 0 {
+		t.Errorf("errors were logged:\n%s", strings.Join(errors, ""))
+	}
+}
+
+func TestTheJournalNeedsAccessToItsOwnConfigMapOnly(t *testing.T) {
+	s := cluster.Scenario(t, publishing())
+	rights := harness.OutriggerRBAC().Without("configmaps")
+	named := harness.Rule("", "configmaps", "get update")
+	named.ResourceNames = []string{journalOf(s).Name}
+	rights.Namespace = append(rights.Namespace, harness.Rule("", "configmaps", "create"), named)
+	sidecar := s.NewSidecar(harness.SidecarOptions{Args: quick(), Account: s.Account(rights)}).Start()
+	sidecar.WaitMetric("outrigger_journal_enabled", 1)
+	if warnings := sidecar.LogLines("WARNING"); len(warnings) > 0 {
+		t.Errorf("want no warning, got %q", warnings)
+	}
+	claim := s.NewClaim("data", s.Class("fast"))
+	crashInDoubt(s, sidecar, claim)
+	remove(s, claim)
+	sidecar.Start()
+	expectSettled(s)
+}

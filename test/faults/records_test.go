@@ -1,0 +1,86 @@
+package faults_test
+
+import (
+	"bytes"
+	"compress/gzip"
+	"encoding/json"
+	"fmt"
+	"io"
+
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/csi-outrigger/outrigger/pkg/wellknown"
+	"github.com/csi-outrigger/outrigger/test/internal/harness"
+)
+
+// The tests read format 1 by themselves, so that a change of the stored form shows.
+const (
+	formatKey  = "format"
+	recordsKey = "records.json.gz"
+)
+
+func journalOf(s *harness.Scenario) *corev1.ConfigMap {
+	return &corev1.ConfigMap{ObjectMeta: s.Meta(wellknown.JournalName(s.DriverName, ""))}
+}
+
+func unzip(journal *corev1.ConfigMap) ([]byte, error) {
+	reader, err := gzip.NewReader(bytes.NewReader(journal.BinaryData[recordsKey]))
+	if err != nil {
+		return nil, fmt.Errorf("unzip the journal: %w", err)
+	}
+	return io.ReadAll(reader)
+}
+
+// recordNames returns the names of the volumes that a journal has open.
+func recordNames(journal *corev1.ConfigMap) (names []string, err error) {
+	plain, err := unzip(journal)
+	if err != nil {
+		return nil, err
+	}
+	var document struct{ Records []struct{ Name string } }
+	if err := json.Unmarshal(plain, &document); err != nil {
+		return nil, fmt.Errorf("decode the journal: %w", err)
+	}
+	for _, record := range document.Records {
+		names = append(names, record.Name)
+	}
+	return names, nil
+}
+
+// openRecords is recordNames of the stored journal, if there is one.
+func openRecords(s *harness.Scenario) []string {
+	s.T.Helper()
+	journal := journalOf(s)
+	if !s.Get(journal) {
+		return nil
+	}
+	names, err := recordNames(journal)
+	s.Must(err)
+	return names
+}
+
+func waitRecords(s *harness.Scenario, n int) {
+	s.T.Helper()
+	s.Eventually(fmt.Sprintf("%d open records", n), func() error {
+		if names := openRecords(s); len(names) != n {
+			return fmt.Errorf("they are %q", names)
+		}
+		return nil
+	})
+}
+
+// editRecords replaces the stored journal's JSON.
+func editRecords(s *harness.Scenario, edit func(plain []byte) []byte) {
+	s.T.Helper()
+	journal := journalOf(s)
+	s.Update(journal, func() {
+		plain, err := unzip(journal)
+		s.Must(err)
+		var zipped bytes.Buffer
+		writer := gzip.NewWriter(&zipped)
+		_, err = writer.Write(edit(plain))
+		s.Must(err)
+		s.Must(writer.Close())
+		journal.BinaryData[recordsKey] = zipped.Bytes()
+	})
+}

@@ -1,0 +1,116 @@
+package faults_test
+
+import (
+	"testing"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/csi-outrigger/outrigger/pkg/wellknown"
+	"github.com/csi-outrigger/outrigger/test/internal/harness"
+	"github.com/csi-outrigger/outrigger/test/internal/testdriver"
+)
+
+// expectRetained checks that a stale record's volume comes back as a Retain PV, which an administrator can then delete.
+func expectRetained(s *harness.Scenario, claim *corev1.PersistentVolumeClaim) {
+	s.T.Helper()
+	pv := pvFor(claim)
+	s.WaitPhase(pv, corev1.VolumeReleased)
+	if policy := pv.Spec.PersistentVolumeReclaimPolicy; policy != corev1.PersistentVolumeReclaimRetain {
+		s.T.Fatalf("the recovered PV has policy %s", policy)
+	}
+	if event := s.WaitEvent(pv, wellknown.ReasonVolumeRetained); event.Type != corev1.EventTypeWarning {
+		s.T.Errorf("the event is %s, want a Warning", event.Type)
+	}
+	waitRecords(s, 0)
+	holdCalls(s, testdriver.Delete, 0)
+	setPolicy(s, pv, corev1.PersistentVolumeReclaimDelete)
+	expectSettled(s)
+}
+
+func TestAVolumeThatAnotherProvisionerFinishedAndAUserKeptIsNotDeleted(t *testing.T) {
+	t.Parallel()
+	for name, c := range map[string]struct {
+		flags        []string
+		eventsExpire bool
+	}{
+		"the Lease tells": {harness.FastElection(quick()...), true},
+		"the events tell": {quick(), false},
+	} {
+		t.Run(name, func(t *testing.T) {
+			s := cluster.Scenario(t, harness.Setup{})
+			sidecar := s.StartSidecar(c.flags...)
+			claim := s.NewClaim("data", s.Class("fast"))
+			crashInDoubt(s, sidecar, claim)
+
+			other := s.StartSidecar(append(c.flags, "--journal=off")...)
+			pv := s.WaitBound(claim)
+			s.WaitEvent(claim, wellknown.ReasonProvisioningSucceeded)
+			setPolicy(s, pv, corev1.PersistentVolumeReclaimRetain)
+			remove(s, claim, pv)
+			other.Terminate()
+			if c.eventsExpire {
+				for _, event := range s.Events(claim) {
+					s.Delete(&event)
+				}
+			}
+
+			sidecar.Start()
+			expectRetained(s, claim)
+		})
+	}
+}
+
+func TestAClaimlessRecordIsRetainedOnlyIfSomeoneElseMayHaveWorked(t *testing.T) {
+	t.Parallel()
+	for name, c := range map[string]struct {
+		elected   bool
+		meanwhile func(*harness.Scenario)
+		retained  bool
+	}{
+		"only its own terms, however old": {true, func(s *harness.Scenario) { ageRecords(s, 48*time.Hour) }, false},
+		"a term that it does not know": {true, func(s *harness.Scenario) {
+			seize(s, wellknown.RoleProvisioner, "someone-else")
+			seize(s, wellknown.RoleProvisioner, "")
+		}, true},
+		"a new Lease":                         {true, func(s *harness.Scenario) { s.Delete(leaseOf(s, wellknown.RoleProvisioner)) }, true},
+		"no election and younger than events": {false, func(s *harness.Scenario) { ageRecords(s, 30*time.Minute) }, false},
+		"no election and older than events":   {false, func(s *harness.Scenario) { ageRecords(s, 61*time.Minute) }, true},
+	} {
+		t.Run(name, func(t *testing.T) {
+			s := cluster.Scenario(t, harness.Setup{})
+			flags := quick()
+			if c.elected {
+				flags = harness.FastElection(flags...)
+			}
+			sidecar := s.StartSidecar(flags...)
+			claim := s.NewClaim("data", s.Class("fast"))
+			crashInDoubt(s, sidecar, claim)
+			remove(s, claim)
+			c.meanwhile(s)
+			sidecar.Start()
+			if c.retained {
+				expectRetained(s, claim)
+			}
+			expectSettled(s)
+		})
+	}
+}
+
+func TestAStaleRecordStaysStaleAcrossAnotherCrash(t *testing.T) {
+	s := cluster.Scenario(t, harness.Setup{})
+	sidecar := s.StartSidecar(harness.FastElection(quick()...)...)
+	claim := s.NewClaim("data", s.Class("fast"))
+	crashInDoubt(s, sidecar, claim)
+	remove(s, claim)
+	seize(s, wellknown.RoleProvisioner, "someone-else")
+	seize(s, wellknown.RoleProvisioner, "")
+
+	replay := s.Driver.Inject(testdriver.Fault{Method: testdriver.Create, Hang: true})
+	sidecar.Start()
+	s.WaitHit(replay)
+	sidecar.Kill()
+	replay.Remove()
+	sidecar.Start()
+	expectRetained(s, claim)
+}

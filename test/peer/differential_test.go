@@ -1,0 +1,244 @@
+//go:build peer
+
+package peer_test
+
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"regexp"
+	"slices"
+	"strings"
+	"sync"
+	"testing"
+
+	"github.com/container-storage-interface/spec/lib/go/csi"
+	"google.golang.org/protobuf/proto"
+	corev1 "k8s.io/api/core/v1"
+	storagev1 "k8s.io/api/storage/v1"
+
+	"github.com/csi-outrigger/outrigger/pkg/wellknown"
+	"github.com/csi-outrigger/outrigger/test/internal/testdriver"
+)
+
+// intended returns a pattern for each difference that docs/compatibility.md explains.
+// It is matched against "sample: path: upstream's value => Outrigger's value".
+func intended() map[string]string {
+	return map[string]string{
+		"a new PV has the attacher's finalizer already": `: new PV\.metadata\.finalizers\.external-attacher/\S+: absent => present$`,
+		"an attachment records the handle":              `: attachment\.metadata\.annotations\.csi-outrigger\.io/volume-handle: absent => "HANDLE-OF-\S+"$`,
+		"an attachment records the publish Secret":      `: attachment\.metadata\.annotations\.csi-outrigger\.io/publish-secret: absent => "SCENARIO/\S+"$`,
+	}
+}
+
+func TestRequestsAndObjectsAreUpstreamsFieldByField(t *testing.T) {
+	var seen sync.Map
+	t.Run("with", func(t *testing.T) {
+		for name, d := range deployments() {
+			t.Run(name, func(t *testing.T) {
+				t.Parallel()
+				theirs, ours := observe(t, d, upstream), observe(t, d, outrigger)
+				t.Logf("compared %d fields", len(theirs))
+				for _, difference := range differences(theirs, ours) {
+					explained := false
+					for reason, pattern := range intended() {
+						if regexp.MustCompile(pattern).MatchString(difference) {
+							seen.Store(reason, true)
+							explained = true
+						}
+					}
+					if !explained {
+						t.Error(difference)
+					}
+				}
+			})
+		}
+	})
+	for reason := range intended() {
+		if _, found := seen.Load(reason); !found {
+			t.Errorf("no deployment showed that %s; if that is over, take it off the list and out of the docs", reason)
+		}
+	}
+}
+
+func differences(theirs, ours fields) (lines []string) {
+	all := maps.Clone(theirs)
+	maps.Copy(all, ours)
+	for _, path := range slices.Sorted(maps.Keys(all)) {
+		if theirs[path] != ours[path] {
+			lines = append(lines, fmt.Sprintf("%s: %s => %s", path, cmp.Or(theirs[path], "absent"), cmp.Or(ours[path], "absent")))
+		}
+	}
+	return lines
+}
+
+// trial is one sample on its way through a lifecycle.
+type trial struct {
+	sample
+	pvc *corev1.PersistentVolumeClaim
+	pv  *corev1.PersistentVolume
+	va  *storagev1.VolumeAttachment
+	// handle is the volume's ID in the backend.
+	handle string
+}
+
+// observe takes a deployment's samples through one implementation, and returns all that it sent and wrote.
+func observe(t *testing.T, d deployment, maker teamMaker) fields {
+	t.Helper()
+	st := newStage(cluster.Cluster(t).Scenario(t, d.setup))
+	st.Driver.Inject(testdriver.Fault{Method: testdriver.Create, Rewrite: st.varyReply})
+	// Everything exists before the start, so that no cache's lag can change a request.
+	var trials []*trial
+	for _, sample := range d.samples(st) {
+		trials = append(trials, st.prepare(sample))
+	}
+	team := maker(st.Scenario, d.flags).start()
+	defer team.kill()
+
+	found := fields{}
+	served := slices.DeleteFunc(slices.Clone(trials), func(x *trial) bool { return x.refused })
+	for _, step := range []func(*trial, fields){st.provisioned, st.attach, st.attached, st.release, st.released} {
+		for _, x := range served {
+			step(x, found)
+		}
+	}
+	for _, x := range trials {
+		if x.refused {
+			found[x.name+": event"] = st.WaitEvent(x.pvc, wellknown.ReasonProvisioningFailed).Type
+		}
+		st.addCalls(x, found)
+	}
+	return st.normalized(found, trials)
+}
+
+// varyReply gives the replies that a class's parameter "reply" asks for.
+func (st *stage) varyReply(reply proto.Message) {
+	volume := reply.(*csi.CreateVolumeResponse).GetVolume()
+	stored, _ := st.Driver.Volume(volume.GetVolumeId())
+	switch stored.Parameters["reply"] {
+	case "larger":
+		volume.CapacityBytes *= 3
+	case "no size":
+		volume.CapacityBytes = 0
+	case "two topologies":
+		volume.AccessibleTopology = []*csi.Topology{{Segments: map[string]string{st.ZoneKey: "zone-c"}}, {Segments: map[string]string{st.ZoneKey: "zone-a"}}}
+	}
+}
+
+func (st *stage) prepare(sample sample) *trial {
+	x := &trial{sample: sample}
+	if sample.static != nil {
+		x.pv = st.PV(sample.name, sample.static)
+		return x
+	}
+	x.pvc = st.Claim(sample.name, st.Class(sample.name, sample.class...), sample.claim...)
+	return x
+}
+
+func (st *stage) provisioned(x *trial, found fields) {
+	if x.pvc == nil {
+		st.WaitPhase(x.pv, corev1.VolumeAvailable)
+	} else {
+		x.pv = st.WaitBound(x.pvc)
+		st.WaitFor(x.pv, "to have the finalizer that its policy calls for", func() bool {
+			return slices.Contains(x.pv.Finalizers, wellknown.FinalizerProvisioner) == x.deletes()
+		})
+		found.addObject(st.Scenario, x.name+": new PV", x.pv)
+	}
+	if x.pv.Spec.CSI != nil {
+		x.handle = x.pv.Spec.CSI.VolumeHandle
+	} else {
+		x.handle = x.pv.Spec.AWSElasticBlockStore.VolumeID
+	}
+}
+
+func (x *trial) deletes() bool {
+	return x.pv.Spec.PersistentVolumeReclaimPolicy == corev1.PersistentVolumeReclaimDelete
+}
+
+func (st *stage) attach(x *trial, _ fields) {
+	x.va = st.Attachment(x.pv, st.nodes["zone-b"], func(va *storagev1.VolumeAttachment) {
+		if va.Name = st.Name(x.name); x.inline {
+			va.Spec.Source = storagev1.VolumeAttachmentSource{InlineVolumeSpec: &corev1.PersistentVolumeSpec{
+				PersistentVolumeSource: x.pv.Spec.PersistentVolumeSource, AccessModes: x.pv.Spec.AccessModes,
+			}}
+		}
+	})
+}
+
+func (st *stage) attached(x *trial, found fields) {
+	// No CSI access mode stands for this pair. Any other failure is a passing one.
+	impossible := slices.Equal(x.pv.Spec.AccessModes, []corev1.PersistentVolumeAccessMode{corev1.ReadWriteOnce, corev1.ReadOnlyMany})
+	st.WaitFor(x.va, "to be answered", func() bool { return x.va.Status.Attached || impossible && x.va.Status.AttachError != nil })
+	found.addObject(st.Scenario, x.name+": attachment", x.va)
+	if x.va.Status.Attached {
+		st.WaitExists(x.pv)
+		found.addObject(st.Scenario, x.name+": attached PV", x.pv)
+	}
+}
+
+func (st *stage) release(x *trial, _ fields) {
+	st.Delete(x.va)
+	if x.pvc != nil {
+		st.Delete(x.pvc)
+	}
+}
+
+func (st *stage) released(x *trial, found fields) {
+	st.WaitGone(x.va)
+	if x.pvc != nil && !x.deletes() {
+		st.WaitPhase(x.pv, corev1.VolumeReleased)
+		found.addObject(st.Scenario, x.name+": released PV", x.pv)
+	}
+	if !x.deletes() {
+		st.Delete(x.pv)
+	}
+	st.WaitGone(x.pv)
+}
+
+// uidPattern matches a claim's UID, whole or as --volume-name-uuid-length=12 leaves it.
+func (x *trial) uidPattern() *regexp.Regexp {
+	uid := string(x.pvc.UID)
+	return regexp.MustCompile(uid + "|" + strings.ReplaceAll(uid, "-", "")[:12])
+}
+
+// addCalls adds each distinct request for a trial's volume. Upstream repeats some, which is not compared.
+func (st *stage) addCalls(x *trial, found fields) {
+	for _, method := range testdriver.Mutating() {
+		var distinct []proto.Message
+		for _, call := range st.Driver.Calls(method) {
+			mine := x.handle != "" && call.VolumeID == x.handle || x.pvc != nil && method == testdriver.Create && x.uidPattern().MatchString(call.Name)
+			if mine && !slices.ContainsFunc(distinct, func(m proto.Message) bool { return proto.Equal(m, call.Request) }) {
+				distinct = append(distinct, call.Request)
+				found.addMessage(st.Scenario, fmt.Sprintf("%s: %s %d", x.name, method, len(distinct)), call.Request)
+			}
+		}
+		if x.refused && len(distinct) > 0 {
+			st.T.Errorf("%s was refused, yet %s was called", x.name, method)
+		}
+	}
+}
+
+// normalized replaces what differs from run to run by what it stands for.
+func (st *stage) normalized(found fields, trials []*trial) fields {
+	var pairs []string
+	for _, x := range trials {
+		if x.pvc != nil {
+			uid := string(x.pvc.UID)
+			pairs = append(pairs, uid, "UID-OF-"+x.name, strings.ReplaceAll(uid, "-", "")[:12], "SHORT-UID-OF-"+x.name)
+		}
+		if x.handle != "" {
+			pairs = append(pairs, x.handle, "HANDLE-OF-"+x.name)
+		}
+	}
+	for _, source := range st.Driver.Volumes() {
+		pairs = append(pairs, source.ID, "HANDLE-OF-"+strings.TrimPrefix(source.Name, st.Name("")))
+	}
+	names := strings.NewReplacer(append(pairs, st.Namespace, "SCENARIO")...)
+	identity := regexp.MustCompile(`^"\d{13}-\d{1,4}-`)
+	out := fields{}
+	for path, value := range found {
+		out[names.Replace(path)] = names.Replace(identity.ReplaceAllString(value, `"START-RANDOM-`))
+	}
+	return out
+}

@@ -105,6 +105,9 @@ func (s *sidecar) optional(scope cluster.Scope) []wanted {
 			wanted{rules: inNamespace(s.api.namespace, rule("", "configmaps", "create"), stored), loss: "NO JOURNAL, so a crash can leak a volume", granted: &s.grants.journal},
 			wanted{rules: []cluster.Rule{rule("", "events", "list")}, loss: "without election, recovered volumes are retained"})
 	}
+	if s.runs(wellknown.RoleRecycler) {
+		all = append(all, wanted{rules: []cluster.Rule{rule("", "persistentvolumeclaims", "get")}, loss: "the recycler cannot confirm that a volume's claim is gone"})
+	}
 	if s.publishes() {
 		all = append(all, wanted{rules: []cluster.Rule{rule("", "nodes", "list watch")}, loss: "a mounted volume can be detached", granted: &s.grants.nodes})
 	}

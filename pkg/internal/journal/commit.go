@@ -128,6 +128,9 @@ func (j *Journal) commit(ctx context.Context, reread bool) {
 	for _, record := range foreign {
 		j.cfg.OnForeign(record)
 	}
+	j.mu.Lock()
+	j.delivered = j.delivered || err == nil
+	j.mu.Unlock()
 	for _, r := range slices.Concat(b.opens, b.flushes) {
 		if err != nil {
 			r.err = err

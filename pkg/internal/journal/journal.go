@@ -73,14 +73,15 @@ type Journal struct {
 	encoder  encoder
 	other    time.Time // when another writer was last seen
 
-	mu      sync.Mutex
-	doc     document // as last read or written
-	size    int
-	err     error // of the last commit
-	known   map[string]bool
-	opens   []*request
-	flushes []*request
-	closes  map[string]time.Time // by record ID
+	mu        sync.Mutex
+	doc       document // as last read or written
+	size      int
+	err       error           // of the last commit
+	known     map[string]bool // IDs that the owner has heard of
+	delivered bool            // whether it has heard of those in the first read
+	opens     []*request
+	flushes   []*request
+	closes    map[string]time.Time // by record ID
 }
 
 // request is a caller waiting for the next commit.
@@ -151,7 +152,7 @@ func (j *Journal) Close(record Record) {
 // if the journal has not been read yet.
 func (j *Journal) Refresh(ctx context.Context, t time.Time) error {
 	j.mu.Lock()
-	current := j.doc.records != nil && !errors.Is(j.err, ErrUnreadable) && (j.cfg.Term != nil || j.cfg.Store == nil)
+	current := j.delivered && !errors.Is(j.err, ErrUnreadable) && (j.cfg.Term != nil || j.cfg.Store == nil)
 	j.mu.Unlock()
 	if current {
 		return nil
@@ -159,13 +160,13 @@ func (j *Journal) Refresh(ctx context.Context, t time.Time) error {
 	return j.read.Since(ctx, t)
 }
 
-// Settle returns once the closes of the given claim's or volume's records are durable.
-func (j *Journal) Settle(ctx context.Context, name string, claim types.UID) error {
+// Settle returns once the closes of the records that match are durable.
+func (j *Journal) Settle(ctx context.Context, matches func(Record) bool) error {
 	j.mu.Lock()
 	pending := false
 	for _, record := range j.doc.records {
 		_, closing := j.closes[record.ID]
-		pending = pending || closing && (record.Name == name || record.Claim.UID == claim)
+		pending = pending || closing && matches(record)
 	}
 	j.mu.Unlock()
 	if !pending {

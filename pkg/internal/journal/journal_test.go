@@ -38,7 +38,7 @@ func TestTheStoreFollowsTheModelThroughFaultsAndTakeovers(t *testing.T) {
 					record := open[slices.Sorted(maps.Keys(open))[random.IntN(len(open))]]
 					delete(open, record.Name)
 					w.Close(record)
-					closed[record.Name] = w.Settle(t.Context(), record.Name, "") == nil
+					closed[record.Name] = w.Settle(t.Context(), func(r Record) bool { return r.ID == record.ID }) == nil
 				case choice < 9:
 					s.edit(func() { s.faults = append(s.faults, fault(1+random.IntN(3))) })
 				default:

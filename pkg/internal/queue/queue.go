@@ -49,7 +49,7 @@ type item struct {
 	due      time.Time // when it last became ready
 	again    bool      // added while running
 	woken    bool      // woken while running
-	heard    []string  // topics signalled while running
+	heard    int       // how many signals there had been when it began to run
 	wait     Wait
 	timer    *time.Timer
 }
@@ -60,11 +60,14 @@ type Queue[K comparable] struct {
 	metrics instruments
 	probes  prober
 
-	mu      sync.Mutex
-	items   map[K]*item
-	active  map[K]*item
-	ready   Rotation[K]
-	topics  map[string]map[K]struct{}
+	mu     sync.Mutex
+	items  map[K]*item
+	active map[K]*item
+	ready  Rotation[K]
+	topics map[string]map[K]struct{}
+	// recent holds the latest of all signals so far, for the keys that were running then.
+	recent  [1024]string
+	signals int
 	work    context.Context // non-nil while workers may take keys
 	workers int
 	stopped sync.WaitGroup
@@ -144,19 +147,23 @@ func (q *Queue[K]) Signal(topic string) {
 		}
 		q.schedule(key, it)
 	}
-	const remembered = 256
-	for _, it := range q.active {
-		switch {
-		case len(it.heard) >= remembered:
-			it.heard = append(it.heard[:0], anyTopic)
-		case !slices.Contains(it.heard, topic):
-			it.heard = append(it.heard, topic)
-		}
-	}
+	q.recent[q.signals%len(q.recent)] = topic
+	q.signals++
 }
 
-// anyTopic stands for more signals than are worth remembering during one reconcile.
-const anyTopic = "*"
+// missed reports whether something that a key is about to wait for happened while it ran.
+func (q *Queue[K]) missed(it *item, wait Wait) bool {
+	if q.signals-it.heard > len(q.recent) && wait.Blocked {
+		return true // it may be among the forgotten signals, and looking again costs no call
+	}
+	topics := wait.topics()
+	for i := max(it.heard, q.signals-len(q.recent)); i < q.signals; i++ {
+		if slices.Contains(topics, q.recent[i%len(q.recent)]) {
+			return true
+		}
+	}
+	return false
+}
 
 // Due returns when the running reconcile of key became due.
 func (q *Queue[K]) Due(key K) time.Time {
@@ -216,7 +223,7 @@ func (q *Queue[K]) next() bool {
 	}
 	key := q.ready.Pop()
 	it := q.items[key]
-	it.state, q.active[key] = running, it
+	it.state, it.heard, q.active[key] = running, q.signals, it
 	due, start := it.due, time.Now()
 	q.mu.Unlock()
 
@@ -257,21 +264,18 @@ func (q *Queue[K]) finish(key K, it *item, failed bool, wait Wait, retry time.Du
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	delete(q.active, key)
-	again, woken, heard := it.again, it.woken, it.heard
-	it.again, it.woken, it.heard = false, false, nil
+	again, woken := it.again, it.woken
+	it.again, it.woken = false, false
 	switch {
 	case !failed && !again && !woken:
 		delete(q.items, key)
 	case !failed || woken:
 		it.failures = 0
 		q.schedule(key, it)
-	case slices.ContainsFunc(wait.topics(), func(t string) bool { return slices.Contains(heard, t) }):
+	case q.missed(it, wait):
 		if !wait.Turn {
 			it.failures = 0
 		}
-		q.schedule(key, it)
-	case len(heard) > 0 && heard[0] == anyTopic && wait.Blocked:
-		// The awaited signal may have been among the forgotten ones, and looking again costs no call.
 		q.schedule(key, it)
 	default:
 		q.park(key, it, wait, retry)

@@ -74,7 +74,7 @@ func TestOnlyAWakeOrAnAwaitedSignalCutsBackoffShort(t *testing.T) {
 }
 
 func TestASignalDuringAReconcileIsNotLost(t *testing.T) {
-	for _, others := range []int{0, 1000} {
+	for _, others := range []int{0, 5000} {
 		synctest.Test(t, func(t *testing.T) {
 			var once sync.Once
 			q, calls := start(t, func(q *Queue[string], _ string) error {

@@ -89,8 +89,8 @@ func Run(intake, work context.Context, cfg Config) {
 		caches.Go(func() { c.Cluster.Volumes.CatchUp(intake, c.started) })
 		caches.Wait()
 	}
-	c.enqueueAll()
 	var workers sync.WaitGroup
+	workers.Go(c.enqueueAll)
 	for _, run := range []func(intake, work context.Context){c.attaching.Run, c.detaching.Run, c.volumes.Run, c.reporter.Run} {
 		workers.Go(func() { run(intake, work) })
 	}

@@ -112,8 +112,8 @@ func Run(intake, work, held context.Context, cfg Config) {
 	if c.Journal.Term != nil {
 		c.catchUp(intake)
 	}
-	c.enqueueAll()
 	var workers sync.WaitGroup
+	workers.Go(c.enqueueAll)
 	for _, run := range []func(intake, work context.Context){c.claims.Run, c.volumes.Run, c.settling.Run, c.sources.Run, c.reporter.Run} {
 		workers.Go(func() { run(intake, work) })
 	}

@@ -13,6 +13,7 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/csi-outrigger/outrigger/pkg/internal/cluster"
+	"github.com/csi-outrigger/outrigger/pkg/internal/journal"
 	"github.com/csi-outrigger/outrigger/pkg/internal/queue"
 	"github.com/csi-outrigger/outrigger/pkg/internal/report"
 	"github.com/csi-outrigger/outrigger/pkg/internal/translate"
@@ -43,7 +44,6 @@ func (c *controller) holdSource(ctx context.Context, source *translate.Source) e
 
 // releaseSource removes the finalizer once no claim waits for a source and no open record names it.
 func (c *controller) releaseSource(ctx context.Context, source translate.Source) error {
-	// Under --node-deployment the record may be in another node's journal; the source's own node decides.
 	if !c.servesSource(source) {
 		return nil
 	}
@@ -56,14 +56,20 @@ func (c *controller) releaseSource(ctx context.Context, source translate.Source)
 		return nil // the claim's leaving or the record's close comes back here
 	}
 	if err := c.journal.Refresh(ctx, time.Now()); err != nil {
-		return report.Quietf("%w", err).On(topicJournal)
+		return report.Quietf("%w", err)
 	}
 	if c.sourceNeeded(source) {
 		return nil
 	}
+	// A record whose close a crash undid would be replayed without its source.
+	if err := c.journal.Settle(ctx, func(journal.Record) bool { return true }); err != nil {
+		return report.Quietf("%w", err)
+	}
 	return cluster.IgnoreNotFound(c.setHeld(ctx, source, false))
 }
 
+// servesSource reports whether this process decides when a source is released. Under
+// --node-deployment a claim's own node does, because its journal has the clones' records.
 func (c *controller) servesSource(source translate.Source) bool {
 	if source.Kind != translate.KindClaim {
 		return c.Driver.Capabilities.Snapshot

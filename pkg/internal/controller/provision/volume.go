@@ -11,6 +11,7 @@ import (
 
 	"github.com/csi-outrigger/outrigger/pkg/internal/cluster"
 	"github.com/csi-outrigger/outrigger/pkg/internal/driver"
+	"github.com/csi-outrigger/outrigger/pkg/internal/journal"
 	"github.com/csi-outrigger/outrigger/pkg/internal/report"
 	"github.com/csi-outrigger/outrigger/pkg/wellknown"
 )
@@ -107,7 +108,7 @@ func (c *controller) closeDurably(ctx context.Context, pv *corev1.PersistentVolu
 		(r.volume == nil || r.volume.GetVolumeId() == c.Cluster.Scope.Handle(pv)) {
 		c.close(r)
 	}
-	return c.journal.Settle(ctx, pv.Name, claim.UID)
+	return c.journal.Settle(ctx, func(r journal.Record) bool { return r.Name == pv.Name || r.Claim.UID == claim.UID })
 }
 
 func (c *controller) setFinalizer(ctx context.Context, pv *corev1.PersistentVolume, present bool) (*corev1.PersistentVolume, error) {

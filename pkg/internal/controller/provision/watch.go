@@ -110,7 +110,7 @@ func (c *controller) volumeChanged(old, now *corev1.PersistentVolume) {
 	pv := either(now, old)
 	relevant := old == nil || now == nil || reclaimStateOf(old) != reclaimStateOf(now)
 	if relevant && old != nil {
-		c.signal(topicHandle(c.Cluster.Scope.Handle(pv)))
+		c.volumes.Signal(topicHandle(c.Cluster.Scope.Handle(pv)))
 	}
 	busy := func(pv *corev1.PersistentVolume) bool { return pv != nil && c.pending(pv) != taskNone }
 	switch {
@@ -140,7 +140,7 @@ func reclaimStateOf(pv *corev1.PersistentVolume) reclaimState {
 
 func (c *controller) attachmentChanged(old, now *storagev1.VolumeAttachment) {
 	if now == nil {
-		c.signal(topicHandle(c.Cluster.AttachmentHandle(old)))
+		c.volumes.Signal(topicHandle(c.Cluster.AttachmentHandle(old)))
 	}
 }
 

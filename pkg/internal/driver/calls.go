@@ -41,7 +41,12 @@ func call[Request, Reply any](ctx context.Context, c Client, name string, m meth
 	reply, err := m(ctx, request, callInfo{migrated: migrated, secrets: secrets})
 	if err != nil {
 		s := status.Convert(err)
-		return none, &Error{Call: name, Code: s.Code(), Message: redact(s.Message(), secrets), timeout: c.Timeout}
+		failure := &Error{Call: name, Code: s.Code(), Message: redact(s.Message(), secrets)}
+		// The driver's side of the deadline may fire a moment before ours; either way the words are gRPC's.
+		if deadline, _ := ctx.Deadline(); time.Until(deadline) < c.Timeout/100 && (s.Code() == codes.DeadlineExceeded || s.Code() == codes.Canceled) {
+			failure.Code, failure.Message = codes.DeadlineExceeded, "no answer within "+c.Timeout.String()
+		}
+		return none, failure
 	}
 	return reply, nil
 }

@@ -10,7 +10,6 @@ import (
 	"slices"
 	"strconv"
 	"strings"
-	"time"
 
 	"google.golang.org/grpc/codes"
 )
@@ -35,7 +34,6 @@ type Error struct {
 	Code codes.Code
 	// Message is the driver's words, without any secret of the request.
 	Message string
-	timeout time.Duration
 }
 
 func (e *Error) Error() string {
@@ -46,7 +44,7 @@ func (e *Error) Error() string {
 func (e *Error) Advice() string {
 	switch e.Code {
 	case codes.DeadlineExceeded:
-		return fmt.Sprintf("The call may still take effect and is repeated; raise --timeout (%s) if the backend needs longer", e.timeout)
+		return "The call may still take effect and is repeated; raise --timeout if the backend needs longer"
 	case codes.Canceled, codes.Unavailable, codes.Aborted:
 		return "The call may still take effect and is repeated; check the driver's log if this lasts"
 	case codes.InvalidArgument, codes.OutOfRange, codes.Unimplemented:

@@ -165,6 +165,9 @@ func sentence(text string) string {
 	if word, _, _ := strings.Cut(text, " "); !strings.ContainsAny(word, "./-$") {
 		text = string(unicode.ToUpper(first)) + text[size:]
 	}
+	if strings.HasSuffix(text, "?") || strings.HasSuffix(text, "!") {
+		return text
+	}
 	return strings.TrimRight(text, ". ") + "."
 }
 

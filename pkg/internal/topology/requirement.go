@@ -10,6 +10,8 @@ import (
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
 	corev1 "k8s.io/api/core/v1"
+
+	"github.com/csi-outrigger/outrigger/pkg/wellknown"
 )
 
 // Request is what decides a volume's place.
@@ -89,9 +91,13 @@ func (m *Map) Require(r Request) (Requirement, error) {
 	}
 
 	first := slices.IndexFunc(segments, func(s Segment) bool { return s.Within(here) })
-	if first < 0 {
-		return Requirement{}, &NodeError{text: fmt.Sprintf("the selected node %s (%s) is outside the class's zones or allowedTopologies; "+
-			"the scheduler heeds only allowedTopologies and the pod's affinity, so put the limit there too", r.Node, here)}
+	switch {
+	case first >= 0:
+	case zoneKey != "" && !slices.Contains(r.Zones, here[zoneKey]):
+		return Requirement{}, &NodeError{text: fmt.Sprintf("the selected node %s (%s) is outside %s (%s), which the scheduler does not read; give the same limit in the class's allowedTopologies",
+			r.Node, here, wellknown.ClassZones, strings.Join(r.Zones, ", "))}
+	default:
+		return Requirement{}, &NodeError{text: fmt.Sprintf("the selected node %s (%s) is outside the class's allowedTopologies, which must use the driver's topology keys", r.Node, here)}
 	}
 	if r.Strict {
 		return Requirement{Segments: []Segment{here}}, nil

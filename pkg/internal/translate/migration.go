@@ -19,7 +19,7 @@ func InTreePlugin(driver string) string {
 func CSIClass(class *storagev1.StorageClass) (*storagev1.StorageClass, error) {
 	translated, err := csitranslation.New().TranslateInTreeStorageClassToCSI(logr.Discard(), class.Provisioner, class)
 	if err != nil {
-		return nil, fmt.Errorf("cannot translate the in-tree StorageClass %s: %w", class.Name, err)
+		return nil, &ClassError{class.Name, fmt.Errorf("its in-tree parameters cannot be translated: %w", err)}
 	}
 	return translated, nil
 }

@@ -136,7 +136,7 @@ func NewOrder(settings Settings, in Input) (Order, error) {
 		o.Annotations = with(o.Annotations, wellknown.AnnDeleteAfter, in.Policy.DeleteAfter)
 	}
 	if err := o.readClass(settings, in); err != nil {
-		return Order{}, fmt.Errorf("StorageClass %s: %w", class.Name, err)
+		return Order{}, &ClassError{class.Name, err}
 	}
 	if _, err := o.capabilities(); err != nil {
 		return Order{}, err

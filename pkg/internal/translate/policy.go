@@ -30,6 +30,24 @@ type Policy struct {
 	DeleteAfter string
 }
 
+// ClassError is a mistake in a StorageClass, or in a value that its templates read.
+type ClassError struct {
+	Class string
+	Err   error
+}
+
+func (e *ClassError) Error() string { return "StorageClass " + e.Class + ": " + e.Err.Error() }
+func (e *ClassError) Unwrap() error { return e.Err }
+
+// Advice says what to do.
+func (e *ClassError) Advice() string {
+	var missing *MissingError
+	if errors.As(e.Err, &missing) {
+		return missing.Advice()
+	}
+	return "Correct the class, or the value that it takes from the claim; either retries the claim at once"
+}
+
 // policyKeys merges a class's own keys. An annotation beats a parameter.
 func policyKeys(class *storagev1.StorageClass) map[string]string {
 	keys := map[string]string{}
@@ -55,7 +73,7 @@ func ParsePolicy(class *storagev1.StorageClass) (Policy, error) {
 	keys := policyKeys(class)
 	for _, key := range slices.Sorted(maps.Keys(keys)) {
 		if err := p.set(key, keys[key]); err != nil {
-			return Policy{}, fmt.Errorf("%s in StorageClass %s: %w", key, class.Name, err)
+			return Policy{}, &ClassError{class.Name, fmt.Errorf("%s: %w", key, err)}
 		}
 	}
 	return p, nil

@@ -94,7 +94,7 @@ func (k secretKind) resolve(parameters map[string]string, volume string, claim *
 			return ""
 		})
 		if err == nil && len(validate(value)) > 0 {
-			err = fmt.Errorf("%s resolves to %.80q, which is not a valid name", key, value)
+			err = fmt.Errorf("%s is %q and resolves to %.80q, which is not a valid name", key, template, value)
 		}
 		return value
 	}

@@ -10,6 +10,7 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/klog/v2"
 
+	"github.com/csi-outrigger/outrigger/pkg/internal/cluster"
 	"github.com/csi-outrigger/outrigger/pkg/internal/driver"
 	"github.com/csi-outrigger/outrigger/pkg/internal/journal"
 	"github.com/csi-outrigger/outrigger/pkg/internal/report"
@@ -170,13 +171,19 @@ func (c *controller) discardIfUnfit(ctx context.Context, r *record) error {
 	if unfit == nil {
 		return nil
 	}
-	if err := c.discard(ctx, r); err != nil {
-		if !report.IsFailure(err) {
-			return report.Fail(unfit).Hint("It is not bound, and will be deleted; report this to the driver's maintainers")
-		}
+	const blame = "; report this to the driver's maintainers"
+	err := c.discard(ctx, r)
+	switch owners := c.Cluster.Volumes.Find(cluster.OfHandle(r.volume.GetVolumeId())); {
+	case report.IsFailure(err):
 		return fmt.Errorf("%w, and it cannot be deleted yet: %w", unfit, err)
+	case len(owners) > 0:
+		return report.Fail(unfit).Hint("It is not bound, and is kept because PV %s names it"+blame, owners[0].Name)
+	case err != nil:
+		return report.Fail(unfit).Hint("It is not bound, and will be deleted" + blame)
+	case !r.doomed:
+		return report.Fail(unfit).Hint("It is not bound, and is kept because it is attached" + blame)
 	}
-	return report.Fail(unfit).Hint("It is not bound; report this to the driver's maintainers")
+	return report.Fail(unfit).Hint("It was deleted" + blame)
 }
 
 // discard deletes a record's volume and closes the record. If a PV or an

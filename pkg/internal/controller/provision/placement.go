@@ -80,7 +80,7 @@ func (c *controller) place(order *translate.Order, claim *corev1.PersistentVolum
 	case errors.As(err, &nodeErr):
 		return report.Fail(err).On(topicTopology + "/" + order.Node)
 	case err != nil:
-		return report.Fail(err).On(topicTopology)
+		return report.Fail(err).On(topicTopology).Hint("The claim is retried as soon as StorageClass %s is corrected or a fitting node appears", class.Name)
 	}
 	order.Segments, order.FirstSegment = requirement.Segments, requirement.First
 	return nil

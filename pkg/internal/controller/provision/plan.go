@@ -63,12 +63,12 @@ func (c *controller) fill(ctx context.Context, p *plan, claim *corev1.Persistent
 	}
 	policy, err := translate.ParsePolicy(class)
 	if err != nil {
-		return classProblem(err)
+		return err
 	}
 	migrated := class.Provisioner != c.Driver.Name
 	if migrated {
 		if class, err = translate.CSIClass(class); err != nil {
-			return classProblem(err)
+			return err
 		}
 	}
 	in := translate.Input{Name: c.volumeName(claim), Claim: claim, Class: class, Policy: policy, Read: func(token translate.Token) {
@@ -78,7 +78,7 @@ func (c *controller) fill(ctx context.Context, p *plan, claim *corev1.Persistent
 		return err
 	}
 	if p.order, err = translate.NewOrder(c.Settings, in); err != nil {
-		return classProblem(err)
+		return err
 	}
 	p.order.Migrated, p.order.Node = migrated, cluster.SelectedNode(claim)
 	if source != nil {
@@ -90,14 +90,6 @@ func (c *controller) fill(ctx context.Context, p *plan, claim *corev1.Persistent
 		return err
 	}
 	return c.place(&p.order, claim, class, policy)
-}
-
-func classProblem(err error) error {
-	var missing *translate.MissingError
-	if errors.As(err, &missing) || !strings.Contains(err.Error(), "StorageClass") {
-		return err
-	}
-	return report.Fail(err).Hint("Correct the StorageClass; its claims are retried at once")
 }
 
 // namespaceFor reads the claim's namespace if a template needs it. Namespaces are

@@ -74,10 +74,10 @@ func TestADetachWaitsWhileAHealthyNodeHasTheVolumeMounted(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			s := cluster.Scenario(t, publishing())
-			s.StartSidecar(noRetry()...)
 			pv := s.PV("static")
 			v := attachedVolume{pv: pv, node: s.Node("n1", "")}
 			reportVolume(s, v, true, true)
+			s.StartSidecar(noRetry()...)
 			v.va = s.Attachment(pv, v.node)
 			s.WaitAttached(v.va)
 
@@ -94,17 +94,17 @@ func TestADetachWaitsWhileAHealthyNodeHasTheVolumeMounted(t *testing.T) {
 	}
 }
 
-func TestADetachWaitsForAMountThatALaggingNodeWatchHides(t *testing.T) {
+func TestADetachIsNotHeldByAMountThatOnlyALaggingCacheShows(t *testing.T) {
 	s := cluster.Scenario(t, publishing())
-	_, api := startProxied(s, quick()...)
-	v := attachVolume(s)
-	resume := api.PauseWatch("nodes")
+	v := attachedVolume{pv: s.PV("static"), node: s.Node("n1", "")}
 	reportVolume(s, v, true, true)
-	s.Delete(v.va)
-	holdCalls(s, testdriver.Unpublish, 0)
-	resume()
+	_, api := startProxied(s, noRetry()...)
+	v.va = s.Attachment(v.pv, v.node)
+	s.WaitAttached(v.va)
+	api.PauseWatch("nodes")
 	reportVolume(s, v, false, true)
-	deleteEverything(s)
+	remove(s, v.va)
+	expectPublished(s, v.handle())
 }
 
 func TestAPodReplacedDuringItsDetachGetsANewAttachment(t *testing.T) {

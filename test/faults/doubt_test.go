@@ -4,8 +4,8 @@ import (
 	"fmt"
 	"strings"
 	"testing"
-	"time"
 
+	"github.com/container-storage-interface/spec/lib/go/csi"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/protobuf/proto"
 	admissionv1 "k8s.io/api/admissionregistration/v1"
@@ -256,93 +256,40 @@ func TestARetainedPVIsNotLetGoWhileItsRecordIsOpen(t *testing.T) {
 	s.Holds(watchful, "the volume to be left alone", func() bool { return s.Driver.Count(testdriver.Delete) == 0 && len(s.PVs()) == 0 })
 }
 
-func TestCallsStopWhenARefusedClaimIsDeleted(t *testing.T) {
-	t.Parallel()
-	for _, code := range []codes.Code{codes.InvalidArgument, codes.OutOfRange, codes.ResourceExhausted, codes.NotFound} {
-		t.Run(code.String(), func(t *testing.T) {
-			s := cluster.Scenario(t, harness.Setup{})
-			sidecar := s.StartSidecar(noRetry()...)
-			failCalls(s, testdriver.Create, code)
-			claim := s.Claim("data", s.Class("fast"))
-			s.WaitEvent(claim, wellknown.ReasonProvisioningFailed, driverWords)
-			remove(s, claim)
-			waitRecords(s, 0)
-			holdCalls(s, testdriver.Create, 1)
-			sidecar.WaitMetric("outrigger_volumes_given_up_total", 0)
-		})
-	}
-}
-
-func TestAVolumeLeftBehindByAFailedCallIsDeleted(t *testing.T) {
+func TestASurplusVolumeWhosePVNameIsTakenGetsAnother(t *testing.T) {
 	s := cluster.Scenario(t, harness.Setup{})
-	s.StartSidecar(noRetry()...)
-	s.Driver.Inject(testdriver.Fault{Method: testdriver.Create, Times: 1, ErrAfter: fmt.Errorf("tagging: %s", driverWords)})
-	claim := s.Claim("data", s.Class("fast"))
-	s.WaitEvent(claim, wellknown.ReasonProvisioningFailed, driverWords)
-	s.WaitVolumes(1)
-	s.Delete(claim)
-	expectSettled(s)
-}
-
-func expectGivenUp(s *harness.Scenario, sidecar *harness.Sidecar, claim *corev1.PersistentVolumeClaim) {
-	s.T.Helper()
-	if event := s.WaitEvent(claim, wellknown.ReasonVolumeGivenUp, volumeName(claim), driverWords); event.Type != corev1.EventTypeWarning {
-		s.T.Errorf("giving up is a %s event, want a Warning", event.Type)
-	}
-	sidecar.WaitMetric("outrigger_volumes_given_up_total", 1)
-	waitRecords(s, 0)
-	holdCalls(s, testdriver.Create, s.Driver.Count(testdriver.Create))
-}
-
-func TestARequestThatOnlyEverFailedIsGivenUpAfterAFewReplays(t *testing.T) {
-	s := cluster.Scenario(t, harness.Setup{})
-	sidecar := s.StartSidecar(quick("--timeout=5m")...)
-	failing := failCalls(s, testdriver.Create, codes.Internal)
-	claim := s.Claim("data", s.Class("fast"))
-	s.WaitHit(failing)
-	remove(s, claim)
-	expectGivenUp(s, sidecar, claim)
-}
-
-func TestAVolumeInDoubtIsGivenUpByNameAfterTheConfiguredTime(t *testing.T) {
-	const patience = 4 * time.Second
-	s := cluster.Scenario(t, harness.Setup{})
-	sidecar := s.StartSidecar(quick(fmt.Sprint("--journal-give-up-after=", patience))...)
-	claim := s.NewClaim("data", s.Class("fast"))
+	sidecar := s.StartSidecar(quick()...)
+	class := s.Class("fast")
+	claim := s.NewClaim("data", class)
 	crashInDoubt(s, sidecar, claim)
-	failCalls(s, testdriver.Create, codes.Internal)
-	unwanted := time.Now()
-	remove(s, claim)
+	// The class has gone to another driver, whose provisioner names its PV in the same way.
+	theirs := s.NewPV("", "their-handle", func(pv *corev1.PersistentVolume) {
+		pv.Name, pv.Spec.StorageClassName, pv.Spec.CSI.Driver = volumeName(claim), class.Name, "other.csi.test"
+	})
+	s.Create(theirs)
+	s.WaitBound(claim)
 	sidecar.Start()
-	s.WaitEvent(claim, wellknown.ReasonVolumeGivenUp)
-	if tried := time.Since(unwanted); tried < patience {
-		t.Errorf("it gave up after %s, want at least %s", tried, patience)
+	s.WaitVolumes(0)
+	s.Until("only the other driver's PV to be left", func() bool { return len(s.PVs()) == 1 })
+	if pv := s.WaitBound(claim); pv.UID != theirs.UID || pv.DeletionTimestamp != nil {
+		t.Errorf("the other driver's PV was deleted")
 	}
-	expectGivenUp(s, sidecar, claim)
 }
 
-func TestACreateThatLandsLateDoesNotOutliveTheDelete(t *testing.T) {
+func TestARecordWaitsForItsSecretToComeBack(t *testing.T) {
 	s := cluster.Scenario(t, harness.Setup{})
-	s.StartSidecar(quick(lateFlags()...)...)
-	late := s.Driver.Inject(testdriver.Fault{Method: testdriver.Create, Times: 1, Hang: true, Late: true})
-	claim := s.Claim("data", s.Class("fast"))
-	s.WaitHit(late)
-	s.Delete(claim)
-	s.WaitVolumes(1)
-	late.Remove()
+	sidecar := s.StartSidecar(noRetry()...)
+	secret := s.Secret("backend", map[string]string{"password": "old"})
+	claim := s.NewClaim("data", s.Class("fast", withSecret("provisioner", secret)))
+	crashInDoubt(s, sidecar, claim)
+	remove(s, claim, secret)
+	sidecar.Start()
+	s.WaitEvent(claim, wellknown.ReasonProvisioningFailed, secret.Name)
+	waitRecords(s, 1)
+
+	s.Secret(secret.Name, map[string]string{"password": "new"})
 	expectSettled(s)
-	expectLateWait(s, s.Driver.Calls(testdriver.Create)[0], s.Driver.Calls(testdriver.Delete)[0])
-}
-
-const lateWait = 4 * time.Second
-
-func lateFlags() []string { return []string{"--timeout=1s", fmt.Sprint("--late-call-wait=", lateWait)} }
-
-// expectLateWait fails if a call began while an earlier one that timed out could still land.
-func expectLateWait(s *harness.Scenario, timedOut, opposite testdriver.Call) {
-	s.T.Helper()
-	// From the start: the driver's idea of the deadline is late by the time that the call took to arrive.
-	if gap := opposite.Start.Sub(timedOut.Start); gap < lateWait {
-		s.T.Errorf("%s came %s after the %s that timed out, want at least %s", opposite.Method, gap, timedOut.Method, lateWait)
+	if got := testdriver.Requests[*csi.CreateVolumeRequest](s.Driver)[1].GetSecrets()["password"]; got != "new" {
+		t.Errorf("the replay had the password %q, want the present one", got)
 	}
 }

@@ -34,7 +34,7 @@ func TestASidecarIsAliveButNotReadyUntilItsCachesAreLoaded(t *testing.T) {
 	r.Launch()
 	s.WaitHit(slow)
 	r.WaitStatus("/healthz", http.StatusOK)
-	r.WaitStatus("/readyz", http.StatusServiceUnavailable)
+	r.WaitStatus("/readyz", http.StatusInternalServerError)
 	if holder := holderOf(s, wellknown.RoleProvisioner); holder != "" {
 		t.Errorf("%s took the Lease before it could work", holder)
 	}

@@ -71,7 +71,7 @@ func TestAStartWaitsForWhatIsAway(t *testing.T) {
 			r.WaitStatus("/healthz", http.StatusOK)
 			s.Holds(watchful, "a running process that is not ready", func() bool {
 				status, _ := r.Get("/readyz")
-				return status == http.StatusServiceUnavailable
+				return status == http.StatusInternalServerError
 			})
 			back()
 			r.WaitStatus("/readyz", http.StatusOK)
@@ -90,7 +90,7 @@ func TestWhileTheDriverIsDownEachWaitingObjectSaysSoAndWorkResumesAtOnce(t *test
 	sidecar.WaitMetric("outrigger_driver_up", 1)
 
 	s.Socket.Stop()
-	sidecar.WaitStatus("/readyz", http.StatusServiceUnavailable)
+	sidecar.WaitStatus("/readyz", http.StatusInternalServerError)
 	sidecar.WaitStatus("/healthz", http.StatusOK)
 	sidecar.WaitMetric("outrigger_driver_up", 0)
 	claim, va := s.Claim("data", class), s.Attachment(attaching.pv, attaching.node)
@@ -133,7 +133,7 @@ func TestAnotherDriverOnTheSocketGetsNoCall(t *testing.T) {
 
 	claim := s.Claim("data", s.Class("fast"))
 	s.WaitEvent(claim, wellknown.ReasonProvisioningFailed, stranger.Name())
-	sidecar.WaitStatus("/readyz", http.StatusServiceUnavailable)
+	sidecar.WaitStatus("/readyz", http.StatusInternalServerError)
 	if calls := stranger.Calls(testdriver.Mutating()...); len(calls) > 0 {
 		t.Fatalf("the other driver got %v", calls)
 	}

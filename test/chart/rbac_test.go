@@ -51,7 +51,7 @@ func TestPermissionsFollowTheFeatures(t *testing.T) {
 		journal  = "get,update configmaps/outrigger-csi.example.com in storage"
 		capacity = "get,list,watch,create,update,delete csistoragecapacities in storage"
 	)
-	attacherOnly := []string{"get,patch volumeattachments", "patch volumeattachments/status", "get nodes", "get csinodes"}
+	attacherOnly := []string{"get,patch volumeattachments", "patch volumeattachments/status", "get csinodes"}
 	recyclerIn := func(namespace string) []string {
 		return []string{
 			"get,list,watch,create,delete pods in " + namespace,
@@ -67,7 +67,7 @@ func TestPermissionsFollowTheFeatures(t *testing.T) {
 		{values: "attacher: {enabled: false}", lost: attacherOnly},
 		{
 			values: "{attacher: {enabled: false}, provisioner: {topology: false}}",
-			lost:   append([]string{"list,watch nodes", "list,watch csinodes"}, attacherOnly...),
+			lost:   append([]string{"get,list,watch nodes", "list,watch csinodes"}, attacherOnly...),
 		},
 		{values: "provisioner: {enabled: false}", lost: []string{
 			"create,delete persistentvolumes", "get,list,watch,update persistentvolumeclaims", "list,watch storageclasses",
@@ -94,7 +94,7 @@ func TestPermissionsFollowTheFeatures(t *testing.T) {
 		{
 			values: "{mode: DaemonSet, capacity: {enabled: true}}",
 			gained: []string{capacity, "get pods in storage", "get,update configmaps in storage"},
-			lost:   append([]string{leases, journal}, attacherOnly...),
+			lost:   append([]string{leases, journal, "get,list,watch nodes", "list,watch csinodes"}, attacherOnly...),
 		},
 		{values: "recycler: {enabled: true}", gained: recyclerIn("storage")},
 		{values: "recycler: {enabled: true, namespace: wipe}", gained: recyclerIn("wipe")},

@@ -55,7 +55,7 @@ func TestValuesBecomeFlags(t *testing.T) {
 	t.Parallel()
 	m := render(t, `
 socket: {path: /run/csi/a.sock}
-provisioner: {dynamic: false, topology: false, crossNamespaceSources: true, extraCreateMetadata: true, defaultFsType: xfs, timeout: 2m}
+provisioner: {dynamic: false, topology: false, snapshots: false, crossNamespaceSources: true, extraCreateMetadata: true, defaultFsType: xfs, timeout: 2m}
 attacher: {timeout: 1m30s}
 capacity: {enabled: true, ownerLevel: 0}
 recycler: {enabled: true, namespace: wipe, image: "wiper:1", timeout: 1m, timeoutPerGiB: 5s}
@@ -66,7 +66,7 @@ image: {repository: example.com/o, tag: "1", digest: "sha256:`+strings.Repeat("a
 extraArgs: ["--leader-election-labels=a: b #c"]`)
 	sidecar := m.container(t, "outrigger")
 	wantYAML(t, sidecar.Args, `[--csi-address=/run/csi/a.sock, "--controllers=provisioner,attacher,recycler", --leader-election,
-  --journal=auto, --enable-dynamic-provisioning=false, --feature-gates=Topology=false,
+  --journal=auto, --enable-dynamic-provisioning=false, --feature-gates=Topology=false, --snapshot-orphan-sweep-interval=0,
   --feature-gates=CrossNamespaceVolumeDataSource=true, --extra-create-metadata, --default-fstype=xfs,
   --provisioner-timeout=2m, --attacher-timeout=1m30s, --enable-capacity, --capacity-ownerref-level=0,
   "--recycler-image=wiper:1", --recycler-namespace=wipe, --recycler-timeout=1m, --recycler-timeout-per-gib=5s,

@@ -45,7 +45,7 @@ type release struct {
 func newRelease(t *testing.T, cluster *harness.Cluster, id string, attach bool) release {
 	t.Parallel()
 	s := cluster.Scenario(t, harness.Setup{ID: id})
-	s.Timeout = 2 * time.Minute
+	s.Timeout = 90 * time.Second
 	config := testdriver.Config{Name: s.DriverName, Dir: s.Dir + "/backend", Persist: true, Capabilities: testdriver.CapTopology}
 	capabilities := "capacity"
 	if attach {
@@ -107,7 +107,7 @@ func (r release) log(pod *corev1.Pod) string { return containerLog(r.Scenario, p
 func (r release) expectQuiet() {
 	r.T.Helper()
 	for _, pod := range r.pods("app.kubernetes.io/name=outrigger") {
-		if loud := regexp.MustCompile(`(?m)^[EW]\d{4} .*`).FindAllString(r.log(&pod), -1); loud != nil {
+		if loud := regexp.MustCompile(`(?m)^[EW]\d{4} .*|WARNING.*`).FindAllString(r.log(&pod), -1); loud != nil {
 			r.T.Errorf("%s logged:\n%s", pod.Name, strings.Join(loud, "\n"))
 		}
 		for _, status := range pod.Status.ContainerStatuses {
@@ -127,7 +127,7 @@ func ready(pod *corev1.Pod) bool {
 	return false
 }
 
-// shell is a pod that runs a script with a claim's volume at /data. The script's UID is the pod's.
+// shell is a pod that runs a script with a claim's volume at /data. $UID is the pod's.
 func shell(script string) corev1.PodSpec {
 	return corev1.PodSpec{
 		HostNetwork: true, TerminationGracePeriodSeconds: new(int64(1)), AutomountServiceAccountToken: new(false),
@@ -165,7 +165,7 @@ func (r release) uninstall(leftByHelm ...string) {
 	const namespaced = "all,configmaps,secrets,serviceaccounts,roles,rolebindings,leases,pdb,pvc,csistoragecapacities,controllerrevisions"
 	r.Eventually("nothing to be left", func() error {
 		left := r.Kubectl("get", namespaced, "--output=name")
-		for name := range strings.Lines(r.Kubectl("get", "clusterroles,clusterrolebindings,csidrivers,storageclasses", "--output=name")) {
+		for name := range strings.Lines(r.Kubectl("get", "clusterroles,clusterrolebindings,csidrivers,storageclasses", "--output=name", "--selector=app.kubernetes.io/instance=x")) {
 			if strings.Contains(name, r.Namespace) {
 				left += name
 			}

@@ -96,6 +96,9 @@ The sidecar's container, as one item of a list. In a parent chart:
 {{- if not $v.provisioner.topology }}
 - --feature-gates=Topology=false
 {{- end }}
+{{- if not $v.provisioner.snapshots }}
+- --snapshot-orphan-sweep-interval=0
+{{- end }}
 {{- if $v.provisioner.crossNamespaceSources }}
 - --feature-gates=CrossNamespaceVolumeDataSource=true
 {{- end }}

@@ -20,8 +20,9 @@ The rules for a ClusterRole, as items of a list. In a parent chart:
     (list "" "persistentvolumeclaims" (append $read "update"))
     (list "" "events" (list "list"))
     (list "storage.k8s.io" "storageclasses" $watch)) -}}
-  {{- if or $v.provisioner.topology $v.capacity.enabled -}}
-    {{- $needs = concat $needs (list (list "" "nodes" $watch) (list "storage.k8s.io" "csinodes" $watch)) -}}
+  {{- /* In a DaemonSet the topology comes from the driver. */ -}}
+  {{- if and $v.provisioner.topology (not $on.perNode) -}}
+    {{- $needs = concat $needs (list (list "" "nodes" $read) (list "storage.k8s.io" "csinodes" $watch)) -}}
   {{- end -}}
   {{- if $v.provisioner.snapshots -}}
     {{- $needs = concat $needs (list
@@ -44,6 +45,9 @@ The rules for a ClusterRole, as items of a list. In a parent chart:
     (list "storage.k8s.io" "volumeattachments/status" (list "patch"))
     (list "storage.k8s.io" "csinodes" $read)
     (list "" "nodes" $read)) -}}
+{{- end -}}
+{{- if $v.recycler.enabled -}}
+  {{- $needs = append $needs (list "" "persistentvolumeclaims" (list "get")) -}}
 {{- end -}}
 {{- if and (include "outrigger.readsSecrets" .) (not $v.rbac.secrets.namespaces) -}}
   {{- $needs = append $needs (list "" "secrets" (list "get")) -}}

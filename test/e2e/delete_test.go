@@ -149,19 +149,19 @@ func TestAnUnusableReply(t *testing.T) {
 		}
 		t.Run(name+" gets no PV and its volume is deleted", func(t *testing.T) {
 			s, clone := start(t, neverRetry())
-			waitWarning(s, clone(), wellknown.ReasonProvisioningFailed, c.words)
+			waitWarning(s, clone(), wellknown.ReasonProvisioningFailed, c.words, "deleted")
 			s.WaitCalls(testdriver.Delete, 1)
 			expectSame(s, "the remaining volume's source", "", s.WaitVolumes(1)[0].SourceVolume)
 			expectSame(s, "PVs", 1, len(s.PVs()))
 		})
 		t.Run(name+" does not delete a volume that a PV has", func(t *testing.T) {
-			s, clone := start(t, harness.FastRetry())
+			s, clone := start(t, harness.FastRetry("--late-call-wait=100ms"))
 			doubt := doubtCreates(s)
 			claim := clone()
 			adopted := s.NewPV("adopted", s.WaitVolumes(2)[1].ID)
 			s.Create(adopted)
 			doubt.Remove()
-			waitWarning(s, claim, wellknown.ReasonProvisioningFailed, c.words)
+			waitWarning(s, claim, wellknown.ReasonProvisioningFailed, c.words, adopted.Name)
 			expectKept(s, adopted)
 		})
 	}

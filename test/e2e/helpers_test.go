@@ -229,6 +229,9 @@ func waitOwnEvent(s *harness.Scenario, o harness.Object, kind, reason string, pa
 		}
 		return fmt.Errorf("the sidecar sent:\n%s", harness.Lines(events, eventLine))
 	})
+	if strings.Contains(message, "?.") || strings.Contains(message, "rpc error") {
+		s.T.Errorf("a message is not fit to be read: %s", message)
+	}
 	// With -v, a run lists every message for a person to judge.
 	s.T.Logf("%s %s on %s: %s", kind, reason, o.GetName(), message)
 	return message

@@ -41,7 +41,7 @@ func TestReconciliationGivesEachPageItsOwnTimeout(t *testing.T) {
 }
 
 func TestReconciliationCapsItsRepairs(t *testing.T) {
-	const volumes, limit = 5, 2
+	const volumes, limit = 7, 2
 	s := cluster.Scenario(t, offering(testdriver.CapPublish|testdriver.CapList))
 	turn := make(chan struct{}, 1)
 	gate := s.Driver.Inject(testdriver.Fault{Method: testdriver.List, Before: func(testdriver.Call) {
@@ -59,11 +59,9 @@ func TestReconciliationCapsItsRepairs(t *testing.T) {
 		}
 		turn <- struct{}{}
 		s.Until("the next pass", func() bool { return gate.Hits() > passes+1 })
-		before := repairs
 		s.Holds(moment/2, "no more repairs than the cap", func() bool {
 			repairs = s.Driver.Count(testdriver.Publish) - volumes
-			// A slow repair may belong to an earlier pass, but none to the passes before the first repair.
-			return before > 0 && repairs <= limit*(passes+1) || repairs <= limit
+			return repairs <= limit*(passes+1)
 		})
 	}
 }

@@ -138,7 +138,7 @@ func TestAMissingPrerequisiteIsNamedAndItsArrivalRetriesAtOnce(t *testing.T) {
 	newcomer := s.NewNode("newcomer", "")
 	s.Create(newcomer)
 	va = s.Attachment(s.PV("early"), newcomer)
-	waitAttachError(s, va, newcomer.Name, "regist")
+	waitWarning(s, va, wellknown.ReasonAttachFailed, newcomer.Name, "regist")
 	s.Create(s.NewCSINode(newcomer))
 	s.WaitAttached(va)
 

@@ -132,7 +132,7 @@ func TestBadSecretParametersAreRefused(t *testing.T) {
 		badParams("half", dict{nameKey: "admin"}, namespaceKey),
 		bad("empty", s.Namespace, "", nameKey),
 		bad("no-annotation", s.Namespace, "${pvc.annotations['absent']}", nameKey, "absent"),
-		bad("not-a-name", s.Namespace, "${pvc.annotations['path']}", nameKey, "../other"),
+		bad("not-a-name", s.Namespace, "${pvc.annotations['path']}", nameKey, "../other", "path"),
 		bad("forbidden", s.Namespace, "admin", "admin", "forbidden"),
 		// Any of these would let a tenant choose among other tenants' Secrets.
 		bad("namespace-by-annotation", "${pvc.annotations['k']}", "admin", namespaceKey),

@@ -124,7 +124,7 @@ func TestAnAdministratorKeepsAVolumeForGood(t *testing.T) {
 	s.WaitMessage(rebound)
 
 	s.Annotate(garbled, wellknown.AnnDeleteAt, "tomorrow")
-	waitWarning(s, garbled, wellknown.ReasonVolumeFailedDelete, wellknown.AnnDeleteAt, "tomorrow")
+	waitWarning(s, garbled, wellknown.ReasonVolumeFailedDelete, wellknown.AnnDeleteAt, "kept")
 
 	sidecar.Restart()
 	s.Delete(kept)

@@ -194,3 +194,20 @@ func TestAFailedPublishNamesTheNodeThatStillHasTheVolume(t *testing.T) {
 	s.Delete(first)
 	s.WaitAttached(second)
 }
+
+func TestAbortedMeansThatTheDriverIsStillWorking(t *testing.T) {
+	s := cluster.Scenario(t, offering(testdriver.CapPublish))
+	sidecar := s.StartSidecar(harness.FastRetry("--late-call-wait=100ms")...)
+	busy := failCalls(s, testdriver.Publish, codes.Aborted, "an operation is pending")
+	va := s.Attachment(s.PV("static"), s.Node("n1", ""))
+	waitNormal(s, va, wellknown.ReasonAttaching, "an operation is pending")
+	busy.Remove()
+	s.WaitAttached(va)
+
+	busy = failCalls(s, testdriver.Unpublish, codes.Aborted, "an operation is pending")
+	s.Delete(va)
+	waitNormal(s, va, wellknown.ReasonDetaching, "an operation is pending")
+	busy.Remove()
+	s.WaitGone(va)
+	expectNoComplaints(s, sidecar)
+}

@@ -50,3 +50,12 @@ func TestAnAttributesClassThatCannotBeAppliedIsRefused(t *testing.T) {
 		})
 	}
 }
+
+func TestWithItsGateOffAnAttributesClassIsNotSent(t *testing.T) {
+	s := cluster.Scenario(t, offering(testdriver.CapModify))
+	s.StartSidecar("--feature-gates=VolumeAttributesClass=false")
+	gold := attributesClass(s, "gold", s.DriverName)
+	s.Create(gold)
+	s.Claim("data", s.Class("fast"), withAttributes(gold))
+	expectSame(s, "the mutable parameters", nil, s.WaitVolumes(1)[0].MutableParameters)
+}

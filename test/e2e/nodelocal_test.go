@@ -92,3 +92,19 @@ func TestOneNodeWithRoomTakesEachImmediateClaim(t *testing.T) {
 	}
 	expectNoComplaints(s, a.sidecar)
 }
+
+func TestAnAttacherOnEachNodeServesOnlyThatNode(t *testing.T) {
+	s := cluster.Scenario(t, offering(testdriver.CapTopology|testdriver.CapPublish))
+	const roles = "--controllers=provisioner,attacher"
+	class := s.Class("late", harness.LateBinding)
+	for _, n := range []localNode{startLocalNode(s, "a", roles), startLocalNode(s, "b", roles)} {
+		claim := s.Claim(n.Name, class, harness.OnNode(n.Node))
+		pv := s.WaitBound(claim)
+		s.Delete(attachNow(s, pv, n.Node), claim)
+		s.ExpectClean()
+		for _, method := range testdriver.Mutating() {
+			expectOneCallOn(s, n, method, pv)
+		}
+	}
+	s.ExpectNoWarnings()
+}

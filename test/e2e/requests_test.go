@@ -16,15 +16,13 @@ import (
 func TestAHealthyLifecycleMakesExactlyTheseAPIRequests(t *testing.T) {
 	s := cluster.Cluster(t).Scenario(t, offering(testdriver.CapPublish|testdriver.CapTopology))
 	class, node, api := s.Class("fast"), s.Node("n1", "a"), s.NewProxy()
-	sidecar := s.NewSidecar(harness.SidecarOptions{Proxy: api, Args: []string{"--leader-election"}}).Start()
-	sidecar.WaitLog("Role started", wellknown.RoleProvisioner)
-	sidecar.WaitLog("Role started", wellknown.RoleAttacher)
+	s.NewSidecar(harness.SidecarOptions{Proxy: api, Args: []string{"--leader-election"}}).Start()
+	// After a first lifecycle, every request of the start is over.
+	s.Lifecycle(class, node)
+	s.Until("its event", func() bool { return len(api.Requests("create", "events")) > 0 })
 	counted := func() []proxy.Request {
 		return slices.DeleteFunc(api.Requests("", ""), func(r proxy.Request) bool { return r.Resource == "leases" || r.Verb == "watch" })
 	}
-	s.Until("the new leader's mark in the journal", func() bool {
-		return slices.ContainsFunc(api.Requests("", "configmaps"), proxy.Request.IsWrite)
-	})
 	seen := len(counted())
 	expectRequests := func(step string, want ...string) {
 		t.Helper()

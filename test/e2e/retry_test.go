@@ -2,6 +2,7 @@ package e2e_test
 
 import (
 	"fmt"
+	"net/http"
 	"slices"
 	"strings"
 	"testing"
@@ -14,6 +15,7 @@ import (
 
 	"github.com/csi-outrigger/outrigger/pkg/wellknown"
 	"github.com/csi-outrigger/outrigger/test/internal/harness"
+	"github.com/csi-outrigger/outrigger/test/internal/proxy"
 	"github.com/csi-outrigger/outrigger/test/internal/testdriver"
 )
 
@@ -147,6 +149,22 @@ func TestAMissingPrerequisiteIsNamedAndItsArrivalRetriesAtOnce(t *testing.T) {
 	waitAttachError(s, va, pv.Name)
 	s.Create(pv)
 	s.WaitAttached(va)
+}
+
+func TestALostRaceForAnObjectIsRetriedAtOnce(t *testing.T) {
+	s := cluster.Scenario(t, offering(testdriver.CapPublish))
+	api := s.NewProxy()
+	s.NewSidecar(harness.SidecarOptions{Proxy: api, Args: neverRetry()}).Start()
+	conflicts := []*proxy.Injected{
+		api.Inject(proxy.Fault{Verb: "patch", Resource: "volumeattachments", Times: 1, Status: http.StatusConflict}),
+		api.Inject(proxy.Fault{Verb: "patch", Resource: "persistentvolumes", Times: 1, Status: http.StatusConflict}),
+	}
+	trashed(s, 1)
+	attachNow(s, s.PV("static"), s.Node("n1", ""))
+	for _, conflict := range conflicts {
+		s.WaitHit(conflict)
+	}
+	s.ExpectNoWarnings()
 }
 
 func TestHealthyLifecyclesMakeExactlyOneCallOfEachKind(t *testing.T) {

@@ -31,7 +31,13 @@ func (r *recycler) finish(ctx context.Context, pv *corev1.PersistentVolume) erro
 
 // withdraw removes what the recycler made for a PV that is gone (pv is nil) or no longer to be recycled.
 func (r *recycler) withdraw(ctx context.Context, name string, pv *corev1.PersistentVolume) error {
-	if pod := r.pod(name); pod != nil && pod.DeletionTimestamp == nil && pv != nil && pv.Annotations[wellknown.AnnWiped] == "" {
+	pod := r.pod(name)
+	if pod != nil || r.claim(name) != nil {
+		if err := r.unchanged(ctx, name, pv); err != nil {
+			return err
+		}
+	}
+	if pod != nil && pod.DeletionTimestamp == nil && pv != nil && pv.Annotations[wellknown.AnnWiped] == "" {
 		r.reporter.Warning(report.Volume(pv), wellknown.ReasonRecycleStopped,
 			"The wipe was stopped, because the PV's policy or claimRef changed or it is being deleted. Some or all of the data may be gone.")
 	}

@@ -146,7 +146,7 @@ func (r *recycler) volumeChanged(old, now *corev1.PersistentVolume) {
 	}
 	switch {
 	case stageOf(old, r.Namespace) == stageNone && stageOf(now, r.Namespace) == stageNone && !marked(pv):
-	case old == nil || now == nil || basisOf(old) != basisOf(now):
+	case basisOf(old) != basisOf(now):
 		r.queue.Wake(pv.Name)
 	case old.Status.Phase != now.Status.Phase:
 		r.queue.Add(pv.Name)

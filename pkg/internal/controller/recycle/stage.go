@@ -26,9 +26,6 @@ const (
 // only for the claim that they name, so one left from an earlier round can
 // neither start a wipe nor pass a used volume off as empty.
 func stageOf(pv *corev1.PersistentVolume, namespace string) stage {
-	if pv == nil {
-		return stageNone
-	}
 	b := basisOf(pv)
 	switch {
 	case !b.recycle || b.claim == "":
@@ -50,6 +47,9 @@ type basis struct {
 }
 
 func basisOf(pv *corev1.PersistentVolume) basis {
+	if pv == nil {
+		return basis{}
+	}
 	b := basis{
 		uid: pv.UID, wiping: types.UID(pv.Annotations[wellknown.AnnWiping]), wiped: types.UID(pv.Annotations[wellknown.AnnWiped]),
 		recycle: pv.Spec.PersistentVolumeReclaimPolicy == corev1.PersistentVolumeReclaimRecycle && pv.DeletionTimestamp == nil,

@@ -25,6 +25,9 @@ func (r *recycler) take(ctx context.Context, pv *corev1.PersistentVolume) error 
 	// Whatever an earlier round left must go first, unless it is a claim that never bound.
 	claim := r.claim(pv.Name)
 	if r.pod(pv.Name) != nil || claim != nil && (claim.Spec.VolumeName != "" || claim.DeletionTimestamp != nil) {
+		if err := r.unchanged(ctx, pv.Name, pv); err != nil {
+			return err
+		}
 		return r.clear(ctx, pv.Name)
 	}
 	if err := r.check(pv); err != nil {
@@ -48,7 +51,7 @@ func (r *recycler) take(ctx context.Context, pv *corev1.PersistentVolume) error 
 	}
 	if claim == nil {
 		if claim, err = create(ctx, r, r.claims, r.Cluster.Client.CoreV1().PersistentVolumeClaims(r.Namespace).Create, r.newClaim(live)); err != nil {
-			return fmt.Errorf("cannot create the scratch claim: %w", err)
+			return report.Failf("cannot create the scratch claim: %w", err).On(progressOf(pv.Name))
 		}
 	}
 	scratch, uid := report.Claim(claim.Namespace, claim.Name, claim.UID), string(claim.UID)
@@ -95,10 +98,22 @@ func (r *recycler) check(pv *corev1.PersistentVolume) error {
 	return nil
 }
 
+// unchanged returns nil if the cache is current and still shows pv, which may be nil.
+// To a cache that lags, the pod of a wipe that has just begun looks like a leftover.
+func (r *recycler) unchanged(ctx context.Context, name string, pv *corev1.PersistentVolume) error {
+	if err := r.Cluster.Volumes.Fresh(ctx, time.Now()); err != nil {
+		return err
+	}
+	if basisOf(r.Cluster.Volumes.Get(name)) != basisOf(pv) {
+		return again()
+	}
+	return nil
+}
+
 // confirm repeats check against the API server, and returns the PV as it is there.
 func (r *recycler) confirm(ctx context.Context, pv *corev1.PersistentVolume) (*corev1.PersistentVolume, error) {
 	now := time.Now()
-	if err := r.Cluster.Volumes.Fresh(ctx, now); err != nil {
+	if err := r.unchanged(ctx, pv.Name, pv); err != nil {
 		return nil, err
 	}
 	if err := r.Cluster.Attachments.Fresh(ctx, now); err != nil {

@@ -44,7 +44,7 @@ func (r *recycler) wipe(ctx context.Context, pv *corev1.PersistentVolume) error 
 		return err
 	}
 	if pod, err = create(ctx, r, r.pods, r.Cluster.Client.CoreV1().Pods(r.Namespace).Create, r.newPod(live, claim)); err != nil {
-		return report.Failf("cannot create the wiping pod: %w", err).
+		return report.Failf("cannot create the wiping pod: %w", err).On(progressOf(pv.Name)).
 			Hint("Check --recycler-pod-template, and the permissions, quota and pod security level in namespace %s", r.Namespace)
 	}
 	return r.watchPod(ctx, pv, pod)
@@ -75,7 +75,7 @@ func (r *recycler) watchPod(ctx context.Context, pv *corev1.PersistentVolume, po
 	if limit > 0 {
 		pause = min(pause, limit-age)
 	}
-	return waiting.Turn().On(progressOf(pv.Name)).After(pause)
+	return waiting.Turn().On(progressOf(pv.Name), usersOf(r.Cluster.Scope.Handle(pv))).After(pause)
 }
 
 // recordSuccess must precede the scratch claim's deletion, which leaves the PV looking like any released one.

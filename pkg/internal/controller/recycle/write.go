@@ -3,7 +3,6 @@ package recycle
 import (
 	"context"
 	"encoding/json"
-	"fmt"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
@@ -65,7 +64,7 @@ func (r *recycler) remove(ctx context.Context, kind string, obj metav1.Object, s
 	} else if err := r.fence(); err != nil {
 		return err
 	} else if err := send(ctx, obj.GetName(), *metav1.NewPreconditionDeleteOptions(string(obj.GetUID()))); cluster.IgnoreNotFound(err) != nil {
-		return fmt.Errorf("cannot delete %s: %w", name, err)
+		return report.Failf("cannot delete %s: %w", name, err).On(removalOf(volumeOf(obj)))
 	}
 	return await(volumeOf(obj), since, report.Waitf("waiting for %s to go", name).Hint("Check its finalizers, and the node that the pod ran on"))
 }

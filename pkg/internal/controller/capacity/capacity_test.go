@@ -1,0 +1,70 @@
+package capacity
+
+import (
+	"context"
+	"io"
+	"net/http"
+	"net/http/httptest"
+	"path/filepath"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"go.uber.org/goleak"
+	"k8s.io/client-go/kubernetes"
+	"k8s.io/client-go/rest"
+
+	"github.com/csi-outrigger/outrigger/pkg/internal/cluster"
+	"github.com/csi-outrigger/outrigger/pkg/internal/driver"
+	"github.com/csi-outrigger/outrigger/pkg/internal/queue"
+)
+
+func TestATermThatEndsLeavesNoGoroutineAndNoFigures(t *testing.T) {
+	defer goleak.VerifyNone(t, goleak.IgnoreCurrent())
+	deleted := make(chan struct{})
+	api := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if r.Method == http.MethodDelete {
+			_, _ = io.Copy(io.Discard, r.Body) // or the server would not notice the caller leaving
+			close(deleted)
+		}
+		if r.Method == http.MethodDelete || r.URL.Query().Has("watch") {
+			<-r.Context().Done()
+			return
+		}
+		w.Header().Set("Content-Type", "application/json")
+		_, _ = io.WriteString(w, `{"apiVersion": "storage.k8s.io/v1", "kind": "CSIStorageCapacityList",
+			"items": [{"metadata": {"namespace": "ns", "name": "obsolete", "resourceVersion": "1"}, "storageClassName": "gone"}]}`)
+	}))
+	defer api.Close()
+	unconnected, err := driver.New(driver.Config{Socket: filepath.Join(t.TempDir(), "csi.sock"), Registry: prometheus.NewRegistry()})
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer unconnected.Close()
+	registry, client := prometheus.NewRegistry(), kubernetes.NewForConfigOrDie(&rest.Config{Host: api.URL})
+	expectObsolete := func(want float64) {
+		t.Helper()
+		families, err := registry.Gather()
+		if err != nil || len(families) != 3 || families[2].Metric[0].Gauge.GetValue() != want {
+			t.Errorf("want %v obsolete objects, got %v (%v)", want, families, err)
+		}
+	}
+	c := New(Config{
+		Cluster: cluster.New(client, nil, cluster.Scope{Driver: "d"}, cluster.Needs{}), Writer: client, Driver: driver.Client{Driver: unconnected},
+		Namespace: "ns", OwnerLevel: -1, PollInterval: time.Millisecond, Backoff: queue.Backoff{Start: time.Hour, Max: time.Hour}, Metrics: NewMetrics(registry),
+	})
+
+	ctx, stop := context.WithTimeout(t.Context(), time.Minute)
+	var running sync.WaitGroup
+	running.Go(func() { c.Run(ctx, ctx) })
+	select {
+	case <-deleted:
+	case <-ctx.Done():
+		t.Error("the obsolete object was not deleted")
+	}
+	expectObsolete(1)
+	stop()
+	running.Wait()
+	expectObsolete(0)
+}

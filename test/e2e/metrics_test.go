@@ -76,6 +76,7 @@ func TestMetricsHaveUpstreamsNamesAndCountWhatHappened(t *testing.T) {
 			exported("workqueue_"+name, fmt.Sprintf("name=%q", queue))
 		}
 	}
+	exported("leader_election_slowpath_total", "name=")
 	if exported("workqueue_retries_total", `name="claims"`) < 1 || exported("process_resident_memory_bytes") < 1 {
 		t.Error("the retry or the memory was not counted")
 	}

@@ -213,8 +213,8 @@ func TestTheSidecarWaitsForADriverThatStartsLate(t *testing.T) {
 
 func TestAPodsVolumeLivesItsWholeLifeUnderUpstreamsRBAC(t *testing.T) {
 	s := cluster.Scenario(t, offering(testdriver.CapPublish|testdriver.CapTopology))
-	s.NewSidecar(harness.SidecarOptions{Account: s.Account(harness.UpstreamRBAC())}).Start()
 	node := s.Node("n1", "a", harness.Managed)
+	s.NewSidecar(harness.SidecarOptions{Account: s.Account(harness.UpstreamRBAC())}).Start()
 	claim := s.Claim("data", s.Class("fast"))
 	pv := s.WaitBound(claim)
 	pod := s.Pod("app", node, claim)

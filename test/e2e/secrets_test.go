@@ -5,7 +5,8 @@ import (
 	"maps"
 	"testing"
 
-	"github.com/container-storage-interface/spec/lib/go/csi"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/csi-outrigger/outrigger/pkg/wellknown"
@@ -36,9 +37,8 @@ func secretsOf(pv *corev1.PersistentVolume) dict {
 	return refs
 }
 
-func secretsSent(s *harness.Scenario, method testdriver.Method, name string) dict {
-	s.T.Helper()
-	return lastCall(s, method, name).Request.(interface{ GetSecrets() dict }).GetSecrets()
+func secretsSent(c testdriver.Call) dict {
+	return c.Request.(interface{ GetSecrets() dict }).GetSecrets()
 }
 
 func TestAllSevenKindsOfSecretAreResolvedAndReadOnlyByName(t *testing.T) {
@@ -73,7 +73,7 @@ func TestAllSevenKindsOfSecretAreResolvedAndReadOnlyByName(t *testing.T) {
 	s.Delete(attachNow(s, pv, s.Node("n1", "")), class, claim)
 	s.ExpectClean()
 	for method, want := range map[testdriver.Method]dict{testdriver.Create: admin, testdriver.Publish: team, testdriver.Unpublish: team, testdriver.Delete: admin} {
-		expectSame(s, fmt.Sprint("the secrets of ", method), want, secretsSent(s, method, pv.Name))
+		expectSame(s, fmt.Sprint("the secrets of ", method), want, secretsSent(lastCall(s, method, pv.Name)))
 	}
 	for _, r := range api.Requests("", "secrets") {
 		if r.Verb != "get" || r.Name != "data-admin" && r.Name != "red" {
@@ -119,6 +119,30 @@ func TestARotatedSecretIsUsedOnceTheCacheExpires(t *testing.T) {
 	})
 }
 
+func TestACorrectedPasswordIsTriedAtOnce(t *testing.T) {
+	s := cluster.Scenario(t, offering(testdriver.CapPublish))
+	s.StartSidecar(neverRetry("--secret-cache-ttl=1h")...)
+	// Each kind of call wants another password, so each fails until the Secret is corrected.
+	s.Driver.Inject(testdriver.Fault{Err: status.Error(codes.Unauthenticated, "access denied"), Match: func(c testdriver.Call) bool {
+		return secretsSent(c)["password"] != string(c.Method)
+	}})
+	secret := s.Secret("admin", dict{"password": "wrong"})
+	correct := func(method testdriver.Method, o harness.Object, reason string) {
+		waitWarning(s, o, reason, "access denied")
+		s.Update(secret, func() { secret.Data["password"] = []byte(method) })
+	}
+	claim := s.Claim("data", s.Class("fast", withParams(secretParams("", s.Namespace, "admin"))))
+	correct(testdriver.Create, claim, wellknown.ReasonProvisioningFailed)
+	pv := s.WaitBound(claim)
+	va := s.Attachment(pv, s.Node("n1", ""))
+	correct(testdriver.Publish, va, wellknown.ReasonAttachFailed)
+	s.WaitAttached(va)
+	s.Delete(va, claim)
+	correct(testdriver.Unpublish, va, wellknown.ReasonDetachFailed)
+	correct(testdriver.Delete, pv, wellknown.ReasonVolumeFailedDelete)
+	s.ExpectClean()
+}
+
 func TestBadSecretParametersAreRefused(t *testing.T) {
 	s := cluster.Scenario(t, offering(0))
 	s.NewSidecar(harness.SidecarOptions{Account: s.Account(harness.OutriggerRBAC()), Args: neverRetry()}).Start()
@@ -159,5 +183,5 @@ func TestAStaticPVIsDeletedWithItsClasssSecretOrWithoutALostOne(t *testing.T) {
 		wellknown.AnnProvisionedBy: s.DriverName, wellknown.AnnDeletionSecretNamespace: s.Namespace, wellknown.AnnDeletionSecretName: "lost",
 	})
 	s.ExpectClean()
-	expectSame(s, "the secrets", data, lastCall(s, testdriver.Delete, old.Name).Request.(*csi.DeleteVolumeRequest).Secrets)
+	expectSame(s, "the secrets", data, secretsSent(lastCall(s, testdriver.Delete, old.Name)))
 }

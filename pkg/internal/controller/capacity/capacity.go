@@ -55,7 +55,7 @@ func (t target) String() string { return t.class + " " + t.segment }
 type lane string
 
 const (
-	// laneNewest is for the segment that appeared last, even in a burst of new nodes.
+	// laneNewest has one key, without a target, which serves new segments last in, first out.
 	laneNewest lane = "newest"
 	// laneChanged is for a change that concerns few segments.
 	laneChanged lane = "changed"
@@ -82,8 +82,9 @@ type Controller struct {
 	// owner is set before the queue runs.
 	owner *metav1.OwnerReference
 
-	locks   queue.Locks
-	failing queue.Map[target, bool]
+	arrivals arrivals
+	locks    queue.Locks
+	failing  queue.Map[target, bool]
 	// warned holds the classes that have just had a Warning.
 	warned queue.Deadlines
 }

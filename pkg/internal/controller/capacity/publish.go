@@ -25,8 +25,8 @@ import (
 const warningPause = 30 * time.Second
 
 func (c *Controller) reconcile(ctx context.Context, j job) error {
-	if j.lane == laneNewest && !c.segments.isNewest(j.segment) {
-		c.queue.Wake(job{j.target, laneChanged})
+	if j.lane == laneNewest {
+		c.overtake(ctx)
 		return nil
 	}
 	unlock, err := c.locks.Lock(ctx, j.String())

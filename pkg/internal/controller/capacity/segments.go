@@ -19,7 +19,6 @@ type segments struct {
 	mu     sync.Mutex
 	ofNode map[string]string
 	places map[string]*place
-	newest string
 }
 
 type place struct {
@@ -42,7 +41,7 @@ func (s *segments) move(node string, locate func() topology.Segment) (appeared, 
 	if segment := locate(); segment != nil {
 		id := segment.String()
 		if s.places[id] == nil {
-			s.places[id], s.newest, appeared = &place{segment: segment}, id, []string{id}
+			s.places[id], appeared = &place{segment: segment}, []string{id}
 		}
 		s.places[id].nodes++
 		s.ofNode[node] = id
@@ -63,12 +62,6 @@ func (s *segments) get(id string) (topology.Segment, bool) {
 		return p.segment, true
 	}
 	return nil, false
-}
-
-func (s *segments) isNewest(id string) bool {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return s.newest == id
 }
 
 func (s *segments) ids() []string {
@@ -132,6 +125,10 @@ func (c *Controller) nodeChanged(name string) {
 		return
 	}
 	classes := c.classes()
-	schedule(classes, appeared, func(j job) { c.queue.Wake(job{j.target, laneNewest}) })
+	schedule(classes, appeared, func(j job) {
+		c.queue.Wake(j)
+		c.arrivals.push(j.target)
+		c.queue.Add(job{lane: laneNewest})
+	})
 	schedule(classes, vanished, c.queue.Wake)
 }

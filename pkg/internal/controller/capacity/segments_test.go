@@ -25,8 +25,8 @@ func TestASegmentExistsExactlyWhileItHasANode(t *testing.T) {
 		}
 		appeared, vanished := s.move(node, func() topology.Segment { return segment })
 		for _, id := range appeared {
-			if told[id] || !s.isNewest(id) {
-				t.Fatalf("step %d: %s appeared twice, or is not the newest", step, id)
+			if told[id] {
+				t.Fatalf("step %d: %s appeared twice", step, id)
 			}
 			told[id] = true
 		}
@@ -58,5 +58,20 @@ func TestAVolumeReachesTheSegmentsInsideItsAffinity(t *testing.T) {
 		if slices.Sort(got); !slices.Equal(got, c.want) {
 			t.Errorf("%v: got %q, want %q", c.place, got, c.want)
 		}
+	}
+}
+
+func TestArrivalsKeepTheNewestAndGiveThemFirst(t *testing.T) {
+	var a arrivals
+	for i := range 2000 {
+		a.push(target{segment: fmt.Sprint(i)})
+	}
+	for i := range maxArrivals {
+		if got, _ := a.pop(); got.segment != fmt.Sprint(1999-i) {
+			t.Fatalf("pop %d gave %q", i, got.segment)
+		}
+	}
+	if got, found := a.pop(); found {
+		t.Errorf("%v outlasted the limit", got)
 	}
 }

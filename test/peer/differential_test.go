@@ -18,6 +18,7 @@ import (
 	storagev1 "k8s.io/api/storage/v1"
 
 	"github.com/csi-outrigger/outrigger/pkg/wellknown"
+	"github.com/csi-outrigger/outrigger/test/internal/harness"
 	"github.com/csi-outrigger/outrigger/test/internal/testdriver"
 )
 
@@ -28,10 +29,12 @@ func intended() map[string]string {
 		"a new PV has the attacher's finalizer already": `: new PV\.metadata\.finalizers\.external-attacher/\S+: absent => present$`,
 		"an attachment records the handle":              `: attachment\.metadata\.annotations\.csi-outrigger\.io/volume-handle: absent => "HANDLE-OF-\S+"$`,
 		"an attachment records the publish Secret":      `: attachment\.metadata\.annotations\.csi-outrigger\.io/publish-secret: absent => "SCENARIO/\S+"$`,
+		"an attachError says more":                      `: attachment\.status\.attachError\.message: "CSI does not support .*" => ".+: CSI does not support .*"$`,
 	}
 }
 
 func TestRequestsAndObjectsAreUpstreamsFieldByField(t *testing.T) {
+	t.Parallel()
 	var seen sync.Map
 	t.Run("with", func(t *testing.T) {
 		for name, d := range deployments() {
@@ -92,7 +95,13 @@ func observe(t *testing.T, d deployment, maker teamMaker) fields {
 	for _, sample := range d.samples(st) {
 		trials = append(trials, st.prepare(sample))
 	}
-	team := maker(st.Scenario, d.flags).start()
+	f := d.flags
+	if slices.Contains(f.provisioner, "--node-deployment") {
+		node := st.nodes["zone-b"]
+		f.env = []string{"NODE_NAME=" + node.Name}
+		f.endpoint = testdriver.Endpoint{NodeID: harness.NodeID(node), Topology: map[string]string{st.ZoneKey: "zone-b"}}
+	}
+	team := maker(st.Scenario, f).start()
 	defer team.kill()
 
 	found := fields{}
@@ -107,6 +116,9 @@ func observe(t *testing.T, d deployment, maker teamMaker) fields {
 			found[x.name+": event"] = st.WaitEvent(x.pvc, wellknown.ReasonProvisioningFailed).Type
 		}
 		st.addCalls(x, found)
+	}
+	for i, request := range capacityRequests(st.Scenario, team) {
+		found[fmt.Sprint("all: GetCapacity ", i+1)] = request
 	}
 	return st.normalized(found, trials)
 }

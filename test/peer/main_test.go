@@ -36,8 +36,13 @@ type team struct {
 	processes []*harness.Sidecar
 }
 
-// flags are the arguments of upstream's two sidecars. Outrigger gets them all.
-type flags struct{ both, provisioner, attacher, env []string }
+// flags describe how a team runs.
+type flags struct {
+	// both, provisioner and attacher are for upstream's sidecars. Outrigger gets them all.
+	both, provisioner, attacher []string
+	env                         []string
+	endpoint                    testdriver.Endpoint
+}
 
 type teamMaker func(*harness.Scenario, flags) *team
 
@@ -50,15 +55,16 @@ func options(socket *testdriver.Socket, f flags, own ...[]string) harness.Sideca
 }
 
 func upstream(s *harness.Scenario, f flags) *team {
-	socket := s.NewSocket(testdriver.Endpoint{})
+	socket := s.NewSocket(f.endpoint)
 	provisioner, attacher := options(socket, f, f.provisioner), options(socket, f, f.attacher)
 	provisioner.Peer, attacher.Peer = "csi-provisioner", "csi-attacher"
 	return &team{"upstream", socket, []*harness.Sidecar{s.NewSidecar(provisioner), s.NewSidecar(attacher)}}
 }
 
 func outrigger(s *harness.Scenario, f flags) *team {
-	socket := s.NewSocket(testdriver.Endpoint{})
-	return &team{"Outrigger", socket, []*harness.Sidecar{s.NewSidecar(options(socket, f, f.provisioner, f.attacher, []string{"--late-call-wait=200ms"}))}}
+	socket := s.NewSocket(f.endpoint)
+	own := []string{"--controllers=provisioner,attacher", "--late-call-wait=200ms"}
+	return &team{"Outrigger", socket, []*harness.Sidecar{s.NewSidecar(options(socket, f, f.provisioner, f.attacher, own))}}
 }
 
 // elected has a Lease long enough that a busy machine does not end upstream, which exits when it loses one.

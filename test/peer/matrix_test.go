@@ -38,6 +38,9 @@ func deployments() map[string]deployment {
 		}, permissiveSamples},
 		"topology switched off": {harness.Setup{Capabilities: testdriver.CapTopology},
 			flags{provisioner: []string{"--feature-gates=Topology=false"}}, topologySamples},
+		"two topology keys": {harness.Setup{Capabilities: testdriver.CapTopology}, flags{}, rackSamples},
+		"one instance a node": {harness.Setup{Capabilities: testdriver.CapPublish | testdriver.CapTopology | testdriver.CapCapacity},
+			flags{provisioner: []string{"--node-deployment", "--node-deployment-base-delay=100ms", "--strict-topology"}}, nodeSamples},
 		"in-tree migration": {harness.Setup{Capabilities: testdriver.CapPublish, DriverName: "ebs.csi.aws.com"}, flags{}, inTreeSamples},
 	}
 }
@@ -163,6 +166,28 @@ func topologySamples(st *stage) []sample {
 		{name: "late-allowed", class: class(harness.LateBinding, zones([]string{"zone-c", "zone-b"})), claim: onB},
 		{name: "immediate-with-node", claim: onB},
 		{name: "regional", class: class(params("reply", "two topologies"))},
+	}
+}
+
+// rackSamples adds a key that sorts before the zone's, with values that sort the other way.
+func rackSamples(st *stage) []sample {
+	rackKey := st.DriverName + "/rack"
+	for zone, rack := range map[string]string{"zone-a": "r3", "zone-b": "r10", "zone-c": "r1"} {
+		node := st.nodes[zone]
+		st.Update(node, func() { node.Labels[rackKey] = rack })
+		registration := st.NewCSINode(node, func(n *storagev1.CSINode) { n.Spec.Drivers[0].TopologyKeys = []string{st.ZoneKey, rackKey} })
+		st.Delete(registration)
+		st.Create(registration)
+	}
+	// With a node that lacks the key, upstream's request would be a matter of chance.
+	st.DeleteNode(st.NewNode("another", ""))
+	return topologySamples(st)
+}
+
+func nodeSamples(st *stage) []sample {
+	return []sample{
+		{name: "immediate", class: class(params("tier", "gold", reserved+"fstype", "xfs"), mountOptions)},
+		{name: "late", class: class(harness.LateBinding), claim: claim(harness.OnNode(st.nodes["zone-b"]))},
 	}
 }
 

@@ -54,9 +54,13 @@ func (f fields) add(path string, value any) {
 		}
 	case []any:
 		for i, child := range value {
-			if strings.HasSuffix(path, ".finalizers") {
-				f[fmt.Sprint(path, ".", child)] = "present" // their order means nothing
-			} else {
+			// The order of these two means nothing, and upstream's order of expressions is random.
+			switch {
+			case strings.HasSuffix(path, ".finalizers"):
+				f[fmt.Sprint(path, ".", child)] = "present"
+			case strings.HasSuffix(path, ".matchExpressions"):
+				f.add(fmt.Sprint(path, ".", child.(map[string]any)["key"]), child)
+			default:
 				f.add(fmt.Sprintf("%s[%d]", path, i), child)
 			}
 		}

@@ -63,8 +63,8 @@ func TestCapacityOfANewNodeOvertakes2000Segments(t *testing.T) {
 	if writes := len(objects) - before; writes > 8 {
 		t.Errorf("the new node waited for %d writes", writes)
 	}
-	// A segment of the burst is queued as new and for the poll, and any other once.
-	if depth, _ := sidecar.Metric("workqueue_depth", `name="csistoragecapacity"`); depth < segments/2 || depth > segments*3/2+2 {
+	// A segment that joined is queued as new and for the poll, any other once, and one key serves the newest.
+	if depth, _ := sidecar.Metric("workqueue_depth", `name="csistoragecapacity"`); depth < segments/2 || depth > segments*3/2+3 {
 		t.Errorf("the queue holds %v keys", depth)
 	}
 }

@@ -2,7 +2,6 @@ package main
 
 import (
 	"testing"
-	"time"
 
 	"github.com/csi-outrigger/outrigger/test/internal/harness"
 )
@@ -10,7 +9,7 @@ import (
 // shortRun takes a control plane of its own, as a long run does. Its ten kills bring each kind of disturbance.
 func shortRun(t *testing.T, journal string) *report {
 	t.Parallel()
-	c, err := harness.Start(t.Context(), harness.Options{BinderSync: 5 * time.Second})
+	c, err := harness.Start(t.Context(), controlPlane())
 	if err != nil {
 		t.Fatal(err)
 	}

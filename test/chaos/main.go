@@ -23,7 +23,12 @@ type config struct {
 }
 
 func defaults() config {
-	return config{lifecycles: 500, kills: 20, workers: 100, journal: "required", lease: 2 * time.Second, patience: 2 * time.Minute}
+	return config{lifecycles: 500, kills: 20, workers: 200, journal: "required", lease: 2 * time.Second, patience: 3 * time.Minute}
+}
+
+// controlPlane spares the CPU, which bounds a long run.
+func controlPlane() harness.Options {
+	return harness.Options{NoCollectors: true, BinderSync: 10 * time.Second, APIServerArgs: []string{"--enable-priority-and-fairness=false"}}
 }
 
 func main() {
@@ -43,7 +48,7 @@ func main() {
 			return errors.New("-lifecycles and -workers must be positive, -kills between 0 and -lifecycles, and -lease at least 1s")
 		}
 		fmt.Printf("seed %d: %d lifecycles, %d kills, journal %s\n", cfg.seed, cfg.lifecycles, cfg.kills, cfg.journal)
-		return harness.RunAlone(ctx, harness.Options{BinderSync: 5 * time.Second}, func(t harness.T, c *harness.Cluster) {
+		return harness.RunAlone(ctx, controlPlane(), func(t harness.T, c *harness.Cluster) {
 			report := run(t, c, cfg)
 			fmt.Print(report)
 			if !report.clean() {

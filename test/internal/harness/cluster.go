@@ -39,6 +39,8 @@ type Options struct {
 	Audit bool
 	// BinderSync is how often the PV binder looks at every claim again. The default is 1 s.
 	BinderSync time.Duration
+	// NoCollectors leaves out the namespace controller and the garbage collector, which watches everything.
+	NoCollectors bool
 	// NoControllers leaves kube-controller-manager to a later [Cluster.StartControllers].
 	NoControllers bool
 	// APIServerArgs and ControllerManagerArgs come last on the command lines.
@@ -224,7 +226,10 @@ func (c *Cluster) StartControllers(ctx context.Context, o Options, controllers s
 const VolumeControllers = "persistentvolume-binder,pv-protection,pvc-protection"
 
 func (c *Cluster) startControllerManager(ctx context.Context, o Options) error {
-	controllers := VolumeControllers + ",attachdetach,namespace,garbagecollector,serviceaccount"
+	controllers := VolumeControllers + ",attachdetach,serviceaccount"
+	if !o.NoCollectors {
+		controllers += ",namespace,garbagecollector"
+	}
 	if o.Workloads {
 		controllers += ",deployment,replicaset,statefulset,daemonset,root-ca-cert-publisher"
 	}

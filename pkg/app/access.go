@@ -3,7 +3,6 @@ package app
 import (
 	"context"
 	"fmt"
-	"os"
 	"slices"
 	"strings"
 
@@ -78,7 +77,7 @@ func (s *sidecar) essential(role string) []cluster.Rule {
 			rule(storageGroup, "storageclasses", "list watch"))
 		add(publish, rule(storageGroup, "volumeattachments", "list watch"))
 		add(s.watchesNodes(), rule("", "nodes", "list watch"), rule(storageGroup, "csinodes", "list watch"))
-		add(s.capacity.enabled, inNamespace(os.Getenv("NAMESPACE"), rule(storageGroup, "csistoragecapacities", "list watch create update delete"))...)
+		add(s.capacity.enabled, inNamespace(s.capacityNamespace(), rule(storageGroup, "csistoragecapacities", "list watch create update delete"))...)
 	case wellknown.RoleAttacher:
 		add(true, rule(storageGroup, "volumeattachments", "get list watch patch"), rule(storageGroup, "volumeattachments/status", "patch"))
 		add(publish, rule("", "persistentvolumes", "get list watch patch"), rule(storageGroup, "csinodes", "list watch"))

@@ -63,13 +63,12 @@ func TestDerivedDefaults(t *testing.T) {
 
 func TestABadValueIsOneLineThatNamesTheFlag(t *testing.T) {
 	t.Setenv("NODE_NAME", "")
-	t.Setenv("NAMESPACE", "")
 	for _, line := range []string{
 		"--timeout=10", "--timeout=0", "--attacher-worker-threads=0", "--resync=-1s", "--journal=on", "--controllers=resizer", "--controllers=",
 		"--feature-gates=Topolgy=true", "--feature-gates=Topology", "--max-in-flight=list=1", "--max-in-flight=1.5", "--max-calls-per-second=NaN",
 		"--volume-name-prefix=PVC", "--volume-name-uuid-length=40", "--csi-address=tcp://a:1", "--http-endpoint=8080", "--metrics-path=/healthz",
 		"--metrics-address=:1 --http-endpoint=:2", "--leader-election-labels=a=b", "--leader-election-renew-deadline=20s --leader-election",
-		"--journal-namespace=$(NS)", "--node-deployment", "--enable-capacity", "--timeuot=1s", "--max-entries=3000000000",
+		"--journal-namespace=$(NS)", "--node-deployment", "--timeuot=1s", "--max-entries=3000000000",
 	} {
 		name, _, _ := strings.Cut(line, "=")
 		if _, err := parseOptions(strings.Fields(line)); err == nil || !strings.Contains(err.Error(), name) || strings.Contains(err.Error(), "\n") {

@@ -133,7 +133,7 @@ func (o *options) noteRemoved() {
 	}
 }
 
-// inherit gives each role the values of the shared flags, unless it has its own.
+// inherit gives each role the values of the shared flags, unless it has its own, and fills in the defaults that depend on other flags.
 func (o *options) inherit() {
 	for _, role := range []string{wellknown.RoleProvisioner, wellknown.RoleAttacher} {
 		for _, name := range []string{"timeout", "worker-threads", "retry-interval-start", "retry-interval-max", "resync", "default-fstype"} {
@@ -147,6 +147,10 @@ func (o *options) inherit() {
 		if !o.flags.Changed("retry-interval-max") && r.backoff.Max == 5*time.Minute {
 			r.backoff.Max = max(r.backoff.Max, r.backoff.Start)
 		}
+	}
+	if c := &o.capacity; c.enabled && c.ownerLevel >= 0 && os.Getenv("POD_NAME") == "" {
+		c.ownerLevel = -1
+		o.warnings = append(o.warnings, "POD_NAME is not set, so capacity objects have no owner and outlive an uninstall; set it from metadata.name")
 	}
 	if o.qps == 0 && o.flags.Changed("kube-api-burst") {
 		o.qps = 5
@@ -225,11 +229,6 @@ func (o *options) checkCombinations() error {
 		return errors.New("--node-deployment and --leader-election are both set, which would let only one node work; drop --leader-election")
 	case o.nodeDeployment && o.runs(wellknown.RoleRecycler):
 		return errors.New("--controllers names the recycler, which cannot run under --node-deployment; run it in a Deployment of its own")
-	case !o.capacity.enabled || !o.runs(wellknown.RoleProvisioner):
-	case os.Getenv("NAMESPACE") == "":
-		return errors.New("--enable-capacity needs the variable NAMESPACE; set it from metadata.namespace")
-	case o.capacity.ownerLevel >= 0 && os.Getenv("POD_NAME") == "":
-		return errors.New("--enable-capacity needs the variable POD_NAME; set it from metadata.name, or pass --capacity-ownerref-level=-1")
 	}
 	return nil
 }

@@ -110,6 +110,8 @@ func (s *sidecar) attributesClasses(ctx context.Context) bool {
 	return err != nil || slices.ContainsFunc(kinds.APIResources, func(r metav1.APIResource) bool { return r.Kind == "VolumeAttributesClass" })
 }
 
+func (s *sidecar) capacityNamespace() string { return cmp.Or(os.Getenv("NAMESPACE"), s.api.namespace) }
+
 // capacityPart returns the constructor of one term's capacity publisher, or nil.
 func (s *sidecar) capacityPart(view *cluster.Cluster) (func(driver.Client) *capacity.Controller, error) {
 	c := s.capacity
@@ -121,7 +123,7 @@ func (s *sidecar) capacityPart(view *cluster.Cluster) (func(driver.Client) *capa
 	}
 	cfg := capacity.Config{
 		Cluster: view, Writer: s.api.client(c.qps, c.burst), Topology: s.topology(),
-		Namespace: os.Getenv("NAMESPACE"), Pod: os.Getenv("POD_NAME"), OwnerLevel: c.ownerLevel,
+		Namespace: s.capacityNamespace(), Pod: os.Getenv("POD_NAME"), OwnerLevel: c.ownerLevel,
 		Workers: c.workers, PollInterval: c.poll, ImmediateBinding: c.immediate, Backoff: s.provisioner.backoff,
 		Queues: s.queues, Metrics: capacity.NewMetrics(s.registry), Events: s.events,
 	}

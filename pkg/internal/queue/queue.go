@@ -12,6 +12,7 @@ import (
 	"sync"
 	"time"
 
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/klog/v2"
 )
 
@@ -33,6 +34,9 @@ type Config[K comparable] struct {
 	Metrics *Metrics
 }
 
+// racePause is the first wait after a lost race, which is usually over once the cache has caught up.
+const racePause = 50 * time.Millisecond
+
 type state int
 
 const (
@@ -45,6 +49,7 @@ const (
 type item struct {
 	state    state
 	failures int
+	races    int       // lost in a row
 	added    time.Time // when the key last stopped being idle
 	due      time.Time // when it last became ready
 	again    bool      // added while running
@@ -125,7 +130,7 @@ func (q *Queue[K]) Wake(key K) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	it := q.item(key)
-	it.failures = 0
+	it.failures, it.races = 0, 0
 	switch it.state {
 	case idle, parked:
 		q.schedule(key, it)
@@ -256,7 +261,11 @@ func (q *Queue[K]) plan(it *item, err error) (Wait, time.Duration) {
 	}
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	it.failures++
+	if wait.Raced || apierrors.IsConflict(err) {
+		it.races++
+		return wait, Backoff{min(racePause, q.cfg.Backoff.Start), q.cfg.Backoff.Max}.Delay(it.races)
+	}
+	it.failures, it.races = it.failures+1, 0
 	return wait, q.cfg.Backoff.Delay(it.failures)
 }
 

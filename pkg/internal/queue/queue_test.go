@@ -10,6 +10,9 @@ import (
 	"testing"
 	"testing/synctest"
 	"time"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apimachinery/pkg/runtime/schema"
 )
 
 type awaiting Wait
@@ -92,6 +95,19 @@ func TestASignalDuringAReconcileIsNotLost(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestALostRaceIsRetriedSoonAndIsNoFailure(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		errs := []error{apierrors.NewConflict(schema.GroupResource{}, "a", errors.New("edited")), awaiting{Raced: true}, errors.New("failed"), nil}
+		q, calls := start(t, func(*Queue[string], string) (err error) { err, errs = errs[0], errs[1:]; return err })
+		q.Add("a")
+		time.Sleep(200 * time.Millisecond)
+		afterRaces := calls()
+		if time.Sleep(1200 * time.Millisecond); afterRaces != 3 || calls() != 4 {
+			t.Errorf("%d tries after two races and %d after a first backoff, want 3 and 4", afterRaces, calls())
+		}
+	})
 }
 
 func TestAProbeWakesItsKeysAndStopsWithThem(t *testing.T) {

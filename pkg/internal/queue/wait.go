@@ -43,6 +43,9 @@ type Wait struct {
 	After time.Duration
 	// Blocked means that nothing failed: the key waits for something that is expected.
 	Blocked bool
+	// Raced means that someone else's change came first, as with the API server's
+	// Conflict. The retry comes soon, on a backoff of its own.
+	Raced bool
 	// Turn means that the key only waits for its turn, which neither raises nor resets its backoff.
 	Turn bool
 }

@@ -51,9 +51,9 @@ func Waitf(format string, args ...any) *Problem {
 	return &Problem{level: waiting, err: fmt.Errorf(format, args...), wait: queue.Wait{Blocked: true}}
 }
 
-// Quietf is a retry that is too short or too ordinary to mention.
+// Quietf is a retry that is too ordinary to mention. Unless told otherwise it comes soon.
 func Quietf(format string, args ...any) *Problem {
-	return &Problem{level: quiet, err: fmt.Errorf(format, args...), wait: queue.Wait{Blocked: true}}
+	return &Problem{level: quiet, err: fmt.Errorf(format, args...), wait: queue.Wait{Blocked: true, Raced: true}}
 }
 
 // Hint sets what to do, as a sentence without its full stop.
@@ -88,7 +88,7 @@ func (p *Problem) Turn() *Problem {
 
 // Costly marks a wait whose every retry calls the driver, so that only its backoff and its topics retry it.
 func (p *Problem) Costly() *Problem {
-	p.wait.Blocked = false
+	p.wait.Blocked, p.wait.Raced = false, false
 	return p
 }
 

@@ -101,7 +101,7 @@ func (c *controller) resolve(ctx context.Context, va *storagev1.VolumeAttachment
 			if c.Cluster.Volumes.Observe(live); c.Cluster.Volumes.Get(*name) == nil {
 				return volume{}, report.Failf("PV %s is not accessible from this node", *name).Hint("Check its node affinity")
 			}
-			return volume{}, report.Quietf("the PV has just arrived").After(0) // the lock was taken without its handle
+			return volume{}, report.Quietf("the PV has just arrived") // the lock was taken without its handle
 		}
 		pv = live
 	}

@@ -1,6 +1,7 @@
 package provision
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"reflect"
@@ -158,7 +159,7 @@ func (c *controller) provision(ctx context.Context, claim *corev1.PersistentVolu
 		return nil, err
 	}
 	if r.adopted {
-		return nil, report.Quietf("another process has begun volume %s", r.Name).After(0)
+		return nil, report.Quietf("another process has begun volume %s", r.Name)
 	}
 	if err := c.create(ctx, r); err != nil {
 		return nil, p.explain(c.refusedOnNode(ctx, claim, r, err))
@@ -192,7 +193,7 @@ func (c *controller) resume(ctx context.Context, r *record, claim *corev1.Persis
 	}
 	defer unlock()
 	if r.closed.Load() {
-		return false, report.Quietf("the record of %s has just changed", r.Name).After(0)
+		return false, report.Quietf("the record of %s has just changed", r.Name)
 	}
 	start := time.Now()
 	p := c.planAgain(ctx, claim)
@@ -241,7 +242,7 @@ func (c *controller) finish(ctx context.Context, r *record, claim *corev1.Persis
 	if r.adopted {
 		// Another process may have finished it, and the claim's user may have moved on since.
 		if live, err := c.liveClaim(ctx, r.Claim); err != nil || !c.waiting(live) {
-			return false, errors.Join(err, report.Quietf("the claim has changed"))
+			return false, cmp.Or[error](err, report.Quietf("the claim has changed"))
 		}
 	}
 	pv, err := r.order.PV(c.Maker, r.volume, r.claimRef())

@@ -101,7 +101,7 @@ func (c *controller) create(ctx context.Context, r *record) error {
 	}
 	if held.ID != r.ID || r.closed.Load() {
 		c.close(r)
-		return report.Quietf("the record of %s has just changed", r.Name).After(0)
+		return report.Quietf("the record of %s has just changed", r.Name)
 	}
 
 	slow := time.AfterFunc(slowCall, func() {
@@ -136,7 +136,7 @@ func (c *controller) revert(ctx context.Context, r *record) error {
 	}
 	earlier.doubt, earlier.called = true, true
 	c.settling.Add(earlier.Name)
-	return report.Quietf("an earlier request made volume %s", r.Name).After(0)
+	return report.Quietf("an earlier request made volume %s", r.Name)
 }
 
 // giveUpInTime counts a failed replay for a volume that nobody wants any more. It

@@ -152,7 +152,7 @@ func (c *controller) handBack(ctx context.Context, claim *corev1.PersistentVolum
 	c.Metrics.provisionFailed(claim)
 	c.reporter.Warning(report.Claim(claim.Namespace, claim.Name, claim.UID), wellknown.ReasonProvisioningFailed,
 		report.Sentence(cause)+" The claim is handed back to the scheduler, and is tried again when it has chosen a node.")
-	return report.Quietf("handed back to the scheduler")
+	return report.Quietf("handed back to the scheduler").Costly()
 }
 
 // selectNode changes a claim's selected node, unless it is no longer from.

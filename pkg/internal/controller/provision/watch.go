@@ -112,6 +112,9 @@ func (c *controller) volumeChanged(old, now *corev1.PersistentVolume) {
 	if relevant && old != nil {
 		c.volumes.Signal(topicHandle(c.Cluster.Scope.Handle(pv)))
 	}
+	if old != nil && now != nil && old.Status.Phase != now.Status.Phase {
+		c.reporter.Resolve(volumeSubject(pv.Name)) // what was said of a Released PV is not true of a Bound one
+	}
 	busy := func(pv *corev1.PersistentVolume) bool { return pv != nil && c.pending(pv) != taskNone }
 	switch {
 	case relevant && (busy(old) || busy(now)):

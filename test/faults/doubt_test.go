@@ -44,7 +44,10 @@ func (d doubt) during(claim *corev1.PersistentVolumeClaim, change func()) {
 		d.sidecar.Kill()
 	}
 	change()
-	// A call that began before the change loses its reply too.
+	if !d.crash {
+		// One whole call more goes unanswered, so that the sidecar's watches have shown it the change.
+		d.WaitCalls(testdriver.Create, d.Driver.Count(testdriver.Create)+2)
+	}
 	fault.Remove()
 	if d.crash {
 		d.sidecar.Start()
@@ -130,10 +133,6 @@ func TestAClaimThatMovesToAnotherZoneGetsItsVolumeThere(t *testing.T) {
 		d.during(claim, func() {
 			d.DeleteNode(old)
 			d.Annotate(claim, wellknown.AnnSelectedNode, d.Node("new", "zone-b").Name)
-			if !d.crash {
-				// A reply that came before the sidecar's watch showed the move would rightly be bound.
-				d.WaitCalls(testdriver.Create, d.Driver.Count(testdriver.Create)+2)
-			}
 		})
 		pv := d.WaitBound(claim)
 		if v := d.WaitVolumes(1)[0]; v.ID != pv.Spec.CSI.VolumeHandle || v.Topology[d.ZoneKey] != "zone-b" {

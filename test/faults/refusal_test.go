@@ -107,11 +107,11 @@ func TestACreateThatLandsLateDoesNotOutliveTheDelete(t *testing.T) {
 	s := cluster.Scenario(t, harness.Setup{})
 	s.StartSidecar(quick(lateFlags()...)...)
 	late := s.Driver.Inject(testdriver.Fault{Method: testdriver.Create, Times: 1, Hang: true, Late: true})
+	s.Driver.Inject(testdriver.Fault{Method: testdriver.Create, After: func(testdriver.Call) { late.Remove() }})
 	claim := s.Claim("data", s.Class("fast"))
 	s.WaitHit(late)
 	s.Delete(claim)
-	s.WaitVolumes(1)
-	late.Remove()
+	s.WaitCalls(testdriver.Delete, 1)
 	expectSettled(s)
 	expectLateWait(s, s.Driver.Calls(testdriver.Create)[0], s.Driver.Calls(testdriver.Delete)[0])
 }

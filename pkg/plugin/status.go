@@ -90,7 +90,10 @@ func printDriver(p *page, d *diagnose.Driver) {
 	p.row("  attachments", counts(d.Attachments))
 	p.row("  journal", fmt.Sprintf("%d open", len(d.Records)))
 	p.row("  rollback", map[bool]string{true: "clean", false: "NOT clean"}[d.Rollback.Clean])
-	for _, line := range slices.Concat(d.Rollback.Blockers, d.Rollback.Notes) {
+	for _, line := range d.Rollback.Blockers {
+		p.row("", "! "+line)
+	}
+	for _, line := range d.Rollback.Notes {
 		p.row("", "- "+line)
 	}
 	printFailures(p, d.Failing)

@@ -77,8 +77,11 @@ func (w *walk) controller(role, driver string, heard time.Time, said string) (do
 		w.step("lease", l.Namespace+"/"+l.Lease, "%s", l.State)
 	}
 	if driverDown.MatchString(said) {
-		w.find(Stuck, "DriverDown", fmt.Sprintf("The driver %s is down. Its sidecar says: %s", driver, sentence(said)),
-			"Read the log of the driver's container in its controller pod. Work resumes when the driver is back.")
+		fix := "Read the log of the driver's container in its controller pod."
+		if hasAdvice(said) {
+			fix = ""
+		}
+		w.find(Stuck, "DriverDown", fmt.Sprintf("The driver %s is down. Its sidecar says: %s", driver, sentence(said)), fix)
 		return true
 	}
 	// A sidecar that has spoken since its Lease lapsed runs without election.
@@ -128,10 +131,13 @@ var (
 	grpcCode   = regexp.MustCompile(`\b(InvalidArgument|OutOfRange|ResourceExhausted|PermissionDenied|Unauthenticated|DeadlineExceeded|NotFound|FailedPrecondition)\b`)
 )
 
+// hasAdvice recognises Outrigger's failures, which say what to do and when the next try is.
+func hasAdvice(message string) bool { return strings.Contains(message, "Next try") }
+
 // failure reports a sidecar's error. Outrigger's come with their own advice, and upstream's get some.
 func (w *walk) failure(code, what, message string) {
 	fix := ""
-	if !strings.Contains(message, "Next try") {
+	if !hasAdvice(message) {
 		fix = cmp.Or(map[string]string{
 			"InvalidArgument":    "The driver refuses the request as it stands: check the class's parameters, and the access modes and size.",
 			"OutOfRange":         "Ask for a size that the driver supports.",

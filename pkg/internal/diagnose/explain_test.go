@@ -179,6 +179,10 @@ func TestAVolumeIsExplained(t *testing.T) {
 		{"in use", attached, nil, "OK", ""},
 		{"retained", released, policy(corev1.PersistentVolumeReclaimRetain), "OK Retained", ""},
 		{"no recycler", released, policy(corev1.PersistentVolumeReclaimRecycle), "Stuck NoRecycler", "--controllers"},
+		{"a failing wipe", attached, func(w *world) {
+			policy(corev1.PersistentVolumeReclaimRecycle)(w)
+			w.pv.Annotations[wellknown.AnnWiping], w.pv.Status.Message = "data", "Outrigger recycler: The pod failed. Next try in 4s."
+		}, "Stuck RecycleFailed", "The pod failed"},
 		{"in the trash", trashed, nil, "Waiting InTrash", "3h from now"},
 		{"overdue", trashed, func(w *world) { w.pv.Annotations[wellknown.AnnDeleteAt] = "2030-01-01T12:00:00Z" }, "Stuck TrashOverdue", "24h ago"},
 		{"a bad deadline", trashed, func(w *world) { w.pv.Annotations[wellknown.AnnDeleteAt] = "soon" }, "Stuck BadDeadline", ""},

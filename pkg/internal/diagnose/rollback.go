@@ -59,7 +59,7 @@ func (v *view) rollback(driver string) Rollback {
 			trashed = append(trashed, pv.Name)
 		case pv.Annotations[wellknown.AnnDeleteAfter] != "" && pv.Spec.PersistentVolumeReclaimPolicy == corev1.PersistentVolumeReclaimDelete:
 			delayed = append(delayed, pv.Name)
-		case roleMessage(pv, wellknown.RoleRecycler) != "":
+		case pv.Annotations[wellknown.AnnWiping] != "":
 			wiping = append(wiping, pv.Name)
 		}
 	}

@@ -58,7 +58,7 @@ func (w *walk) volume(pv *corev1.PersistentVolume, pods []*corev1.Pod) {
 	for _, pod := range pods {
 		w.mounting(pod, pv)
 	}
-	if released(pv) {
+	if released(pv) || pv.Annotations[wellknown.AnnWiping] != "" && roleMessage(pv, wellknown.RoleRecycler) != "" {
 		w.reclaim(pv)
 	}
 	if pv.DeletionTimestamp != nil {
@@ -114,7 +114,7 @@ func roleMessage(pv *corev1.PersistentVolume, role string) string {
 // outcome reports what Outrigger says on a PV. Without an event to
 // tell a failure from a wait, it goes by whether a next try is announced.
 func (w *walk) outcome(code, said string, e *corev1.Event) {
-	if e != nil && e.Type == corev1.EventTypeWarning || e == nil && strings.Contains(said, "Next try") {
+	if e != nil && e.Type == corev1.EventTypeWarning || e == nil && hasAdvice(said) {
 		w.find(Stuck, code, sentence(said), "")
 	} else {
 		w.find(Waiting, "InProgress", sentence(said), "")
@@ -123,7 +123,7 @@ func (w *walk) outcome(code, said string, e *corev1.Event) {
 
 func (w *walk) recycling(pv *corev1.PersistentVolume) {
 	if said := roleMessage(pv, wellknown.RoleRecycler); said != "" {
-		w.outcome("RecycleFailed", said, nil)
+		w.outcome("RecycleFailed", said, w.latest(pv, wellknown.ReasonRecycling, wellknown.ReasonRecycleFailed))
 	} else if volumeDriver(pv) == "" {
 		w.find(Waiting, "InProgress", "kube-controller-manager recycles the volume. "+pv.Status.Message, "")
 	} else if !w.controller(wellknown.RoleRecycler, volumeDriver(pv), time.Time{}, "") {

@@ -133,12 +133,13 @@ func (s *sidecar) run(ctx context.Context) error {
 	shared := s.api.limited()
 	s.cluster = cluster.New(shared, cluster.NewSecrets(shared.CoreV1(), s.secretTTL), scope, s.needs())
 	s.events = report.NewEvents(s.api.limited().CoreV1(), s.driver.Name+"_outrigger", s.identity)
-	services.Go(func() { s.cluster.Run(background) })
-	services.Go(func() { s.events.Run(background) })
 	leaders, err := s.elect(ctx)
 	if err != nil {
 		return err
 	}
+	leaders.Survey(ctx)
+	services.Go(func() { s.cluster.Run(background) })
+	services.Go(func() { s.events.Run(background) })
 	if err := s.cluster.WaitLoaded(ctx); err != nil {
 		return err
 	}

@@ -85,6 +85,7 @@ func (s *sidecar) provisionerRole(ctx context.Context) (func(leader.Term), error
 	return func(term leader.Term) {
 		cfg := cfg
 		cfg.Driver = driver.Client{Driver: s.driver, Timeout: role.timeout, Fence: term.Check}
+		cfg.Vacant = term.Vacant
 		if term.Lease != "" {
 			cfg.Journal.Term = &journal.Term{Lease: term.Lease, Transitions: term.Transitions, Since: term.Since}
 		}
@@ -136,13 +137,14 @@ func (s *sidecar) capacityPart(view *cluster.Cluster) (func(driver.Client) *capa
 
 func (s *sidecar) attacherRole() func(leader.Term) {
 	role, able := s.attacher, s.driver.Capabilities
-	cfg := attach.Config{Options: s.attach, Queues: s.queues, Elected: s.election.enabled}
+	cfg := attach.Config{Options: s.attach, Queues: s.queues}
 	cfg.Cluster, cfg.Report = s.view(wellknown.RoleAttacher)
 	cfg.Workers, cfg.Backoff, cfg.Resync, cfg.LateCallWait = role.workers, role.backoff, role.resync, s.lateWait(role)
 	cfg.Settings = translate.Settings{DefaultFSType: role.fsType, ReadOnly: able.PublishReadOnly, MultiWriter: able.SingleNodeMultiWriter}
 	cfg.ErrorCodes = s.gates.enabled(gateErrorCodes)
 	return func(term leader.Term) {
 		cfg.Driver = driver.Client{Driver: s.driver, Timeout: role.timeout, Fence: term.Check}
+		cfg.Vacant = term.Vacant
 		attach.Run(term.Intake, term.Work, cfg)
 	}
 }

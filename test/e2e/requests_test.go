@@ -41,7 +41,7 @@ func TestAHealthyLifecycleMakesExactlyTheseAPIRequests(t *testing.T) {
 	expectRequests("attach", "patch volumeattachments", "patch volumeattachments/status")
 	s.Delete(va)
 	s.WaitGone(va)
-	expectRequests("detach", "patch volumeattachments")
+	expectRequests("detach", "list nodes", "patch volumeattachments")
 	s.Delete(claim)
 	s.WaitGone(pv)
 	expectRequests("delete", "list persistentvolumes", "list volumeattachments", "get persistentvolumes", "delete persistentvolumes", "patch persistentvolumes")

@@ -107,6 +107,23 @@ func TestADetachIsNotHeldByAMountThatOnlyALaggingCacheShows(t *testing.T) {
 	expectPublished(s, v.handle())
 }
 
+func TestADetachIsHeldByAMountThatALaggingCacheHides(t *testing.T) {
+	s := cluster.Scenario(t, publishing())
+	v := attachedVolume{pv: s.PV("static"), node: s.Node("n1", "")}
+	_, api := startProxied(s, quick()...)
+	v.va = s.Attachment(v.pv, v.node)
+	s.WaitAttached(v.va)
+	api.PauseWatch("nodes")
+	reportVolume(s, v, true, true)
+	s.Delete(v.va)
+	s.WaitMessage(v.pv, "still has the volume mounted")
+	expectCalls(s, testdriver.Unpublish, 0)
+
+	reportVolume(s, v, false, false)
+	s.WaitGone(v.va)
+	expectPublished(s, v.handle())
+}
+
 func TestAPodReplacedDuringItsDetachGetsANewAttachment(t *testing.T) {
 	s := cluster.Scenario(t, publishing())
 	s.StartSidecar(quick("--timeout=5m")...)

@@ -41,6 +41,13 @@ func (c *Cache[T, P]) Fresh(ctx context.Context, t time.Time) error {
 	return c.fresh.Since(ctx, t)
 }
 
+// Few reports whether the cache is small enough for Fresh to need just one request.
+func (c *Cache[T, P]) Few() bool {
+	c.mu.RLock()
+	defer c.mu.RUnlock()
+	return len(c.entries) <= fewObjects
+}
+
 // CatchUp is Fresh for a new leader, whose caches must show all that the last one
 // did. It keeps trying until ctx ends.
 func (c *Cache[T, P]) CatchUp(ctx context.Context, t time.Time) {

@@ -58,6 +58,7 @@ type feed[T any, P Object[T]] struct {
 	// listed carries a list from ListWithContext to Replace, so that the reflector
 	// never holds more than one page of decoded objects.
 	listed map[string]entry
+	began  time.Time
 }
 
 // IsWatchListSemanticsUnSupported opts out of streaming lists, which the
@@ -65,8 +66,8 @@ type feed[T any, P Object[T]] struct {
 func (f *feed[T, P]) IsWatchListSemanticsUnSupported() bool { return true }
 
 func (f *feed[T, P]) ListWithContext(ctx context.Context, _ metav1.ListOptions) (runtime.Object, error) {
-	listed := map[string]entry{}
-	// No resource version: the API server ignores the limit for "0".
+	listed, began := map[string]entry{}, time.Now()
+	// No resource version: for "0" the API server ignores the limit, and may answer from the past.
 	options := metav1.ListOptions{Limit: pageSize}
 	for {
 		page, err := f.cache.source.request(options).Do(ctx).Get()
@@ -91,7 +92,7 @@ func (f *feed[T, P]) ListWithContext(ctx context.Context, _ metav1.ListOptions) 
 			return nil, err
 		}
 		if options.Continue = list.GetContinue(); options.Continue == "" {
-			f.listed = listed
+			f.listed, f.began = listed, began
 			return &metav1.List{ListMeta: metav1.ListMeta{ResourceVersion: list.GetResourceVersion()}}, nil
 		}
 	}
@@ -148,6 +149,7 @@ func (f *feed[T, P]) Replace(_ []any, resourceVersion string) error {
 		}
 	}
 	c.advance(position)
+	c.fresh.Passed(f.began)
 	select {
 	case <-c.loaded:
 	default:

@@ -84,9 +84,37 @@ func (s *Set) read(ctx context.Context, name string) (*coordinationv1.Lease, tim
 	return lease, s.observe(name, lease), nil
 }
 
-// acquire stands by until it holds the role's Lease, and returns it with the time
-// from which the hold counts. It returns nil when ctx ends.
-func (s *Set) acquire(ctx context.Context, role Role) (*coordinationv1.Lease, time.Time) {
+// vacancy is a version of a Lease that nobody held, and when it was seen.
+type vacancy struct {
+	version string
+	at      time.Time
+}
+
+func versionOf(lease *coordinationv1.Lease) string {
+	if lease == nil {
+		return ""
+	}
+	return lease.ResourceVersion
+}
+
+// Survey takes a first look at the Leases, before the caches are listed. A role whose
+// Lease is free now and untouched until it is taken can then trust that list.
+func (s *Set) Survey(ctx context.Context) {
+	if s.cfg.Leases == nil {
+		return
+	}
+	for _, role := range s.cfg.Roles {
+		if lease, taken, err := s.read(ctx, role.Lease); err == nil && taken == 0 {
+			s.vacancies.Set(role.Lease, vacancy{versionOf(lease), time.Now()})
+		}
+	}
+}
+
+// acquire stands by until it holds the role's Lease, and returns it with the time from
+// which the hold counts and the time since which it was vacant. It returns nil when ctx ends.
+func (s *Set) acquire(ctx context.Context, role Role) (_ *coordinationv1.Lease, at, vacant time.Time) {
+	surveyed := s.vacancies.Get(role.Lease)
+	s.vacancies.Delete(role.Lease)
 	logger := klog.FromContext(ctx).WithValues("lease", role.Lease)
 	var lastHolder, lastError string
 	var freeSince time.Time
@@ -116,9 +144,12 @@ func (s *Set) acquire(ctx context.Context, role Role) (*coordinationv1.Lease, ti
 				queue.Sleep(ctx, glance)
 				continue
 			}
-			start := time.Now()
+			at, vacant = time.Now(), surveyed.at
+			if vacant.IsZero() || surveyed.version != versionOf(lease) || lastHolder != "" {
+				vacant = at
+			}
 			if lease, err = s.take(ctx, role, lease); err == nil {
-				return lease, start
+				return lease, at, vacant
 			}
 		}
 		if apierrors.IsConflict(err) || apierrors.IsAlreadyExists(err) || ctx.Err() != nil {
@@ -130,7 +161,7 @@ func (s *Set) acquire(ctx context.Context, role Role) (*coordinationv1.Lease, ti
 		}
 		queue.Sleep(ctx, min(s.cfg.RetryPeriod, time.Second))
 	}
-	return nil, time.Time{}
+	return nil, at, vacant
 }
 
 // awaitVacancy returns when a taken Lease is worth reading again.

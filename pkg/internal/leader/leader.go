@@ -45,6 +45,9 @@ type Term struct {
 	// Check returns ErrNotLeader past the renew deadline. It reads the clock, so it
 	// is right even when the process was frozen and no timer has fired yet.
 	Check func() error
+	// Vacant is a time since which no other process has led the role. Caches that
+	// were listed after it have missed nothing. It is zero without election.
+	Vacant time.Time
 	// Lease is empty without election. Since is the first of the unbroken run of
 	// terms, up to Transitions, that were held by an Outrigger with a journal.
 	Lease              types.UID
@@ -79,6 +82,7 @@ type Set struct {
 	// deadlines holds, by role, when the running term must end.
 	deadlines queue.Map[string, time.Time]
 	sightings queue.Map[string, sighting]
+	vacancies queue.Map[string, vacancy]
 }
 
 // New returns a Set that has not started.
@@ -109,8 +113,8 @@ func (s *Set) Run(ctx context.Context) {
 				return
 			}
 			for ctx.Err() == nil {
-				if lease, at := s.acquire(ctx, role); lease != nil {
-					s.hold(ctx, role, lease, at)
+				if lease, at, vacant := s.acquire(ctx, role); lease != nil {
+					s.hold(ctx, role, lease, at, vacant)
 				}
 			}
 		})
@@ -145,7 +149,7 @@ func serve(stop, held context.Context, role Role, term Term) {
 	klog.FromContext(held).Info("Role stopped")
 }
 
-func (s *Set) hold(ctx context.Context, role Role, lease *coordinationv1.Lease, acquired time.Time) {
+func (s *Set) hold(ctx context.Context, role Role, lease *coordinationv1.Lease, acquired, vacant time.Time) {
 	held, lose := context.WithCancel(context.WithoutCancel(ctx))
 	defer lose()
 	stop, resign := context.WithCancel(ctx)
@@ -155,7 +159,7 @@ func (s *Set) hold(ctx context.Context, role Role, lease *coordinationv1.Lease, 
 	s.leading.WithLabelValues(role.Lease).Set(1)
 	defer s.leading.WithLabelValues(role.Lease).Set(0)
 
-	term := Term{Lease: lease.UID, Transitions: ptr.Deref(lease.Spec.LeaseTransitions, 0), Since: noteOf(lease).Since}
+	term := Term{Vacant: vacant, Lease: lease.UID, Transitions: ptr.Deref(lease.Spec.LeaseTransitions, 0), Since: noteOf(lease).Since}
 	term.Check = func() error {
 		if held.Err() != nil || !time.Now().Before(s.deadlines.Get(role.Name)) {
 			return ErrNotLeader

@@ -91,6 +91,9 @@ func (r *replica) Watch(ctx context.Context, options metav1.ListOptions) (watch.
 	return w, nil
 }
 
+// listing is how long a replica takes to load its caches.
+const listing = time.Millisecond
+
 func (s *server) start(t *testing.T, identity string) *replica {
 	r := &replica{server: s}
 	r.driving.Store(true)
@@ -108,7 +111,12 @@ func (s *server) start(t *testing.T, identity string) *replica {
 	}
 	ctx, cancel := context.WithCancel(klog.NewContext(context.Background(), logr.Discard()))
 	var running sync.WaitGroup
-	running.Go(func() { New(cfg).Run(ctx) })
+	set := New(cfg)
+	set.Survey(ctx)
+	running.Go(func() {
+		time.Sleep(listing)
+		set.Run(ctx)
+	})
 	r.stop = func() { cancel(); running.Wait() }
 	t.Cleanup(r.stop)
 	return r
@@ -139,7 +147,8 @@ func TestAStandbyTakesBothRolesAsSoonAsTheyAreReleased(t *testing.T) {
 		if time.Sleep(drainTime - time.Millisecond); standby.leads() != 0 {
 			t.Fatal("the standby started while the leader was draining")
 		}
-		if time.Sleep(2 * glance); standby.leads() != 2 {
+		// Each of the two roles may look once more before it takes its Lease.
+		if time.Sleep(time.Millisecond + 2*glance); standby.leads() != 2 {
 			t.Fatalf("the standby leads %d roles", standby.leads())
 		}
 		if term := standby.terms.Get("provisioner"); term.Transitions != 1 || term.Since != 0 {
@@ -171,7 +180,10 @@ func TestATermOfUpstreamBreaksTheRun(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		s := newServer()
 		first := s.start(t, "a")
-		first.leads()
+		started := time.Now()
+		if time.Sleep(time.Second); !first.terms.Get("provisioner").Vacant.Equal(started) {
+			t.Error("a Lease that was free from the start does not count as vacant since then")
+		}
 		first.stop()
 		lease, _ := first.Get(t.Context(), "provisioner", metav1.GetOptions{})
 		lease.Spec.HolderIdentity, lease.Spec.LeaseDurationSeconds = ptr.To("upstream"), ptr.To[int32](15)
@@ -184,8 +196,8 @@ func TestATermOfUpstreamBreaksTheRun(t *testing.T) {
 			t.Fatalf("leads %d roles, want just the free one", second.leads())
 		}
 		time.Sleep(15 * time.Second)
-		if term := second.terms.Get("provisioner"); term == nil || term.Transitions != 2 || term.Since != 2 {
-			t.Errorf("term %+v, want 2 since 2", term)
+		if term := second.terms.Get("provisioner"); term == nil || term.Transitions != 2 || term.Since != 2 || time.Since(term.Vacant) > time.Second {
+			t.Errorf("term %+v, want 2 since 2, vacant only since it expired", term)
 		}
 	})
 }

@@ -53,6 +53,15 @@ func (b *Batch) Since(ctx context.Context, t time.Time) error {
 	}
 }
 
+// Passed records that something which began at t was as good as a successful run.
+func (b *Batch) Passed(t time.Time) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if t.After(b.passed) {
+		b.passed = t
+	}
+}
+
 func (b *Batch) fly(ctx context.Context, f *flight, pause time.Duration) {
 	defer close(f.done)
 	if Sleep(ctx, pause) {
@@ -61,10 +70,10 @@ func (b *Batch) fly(ctx context.Context, f *flight, pause time.Duration) {
 	} else {
 		f.err = ctx.Err()
 	}
+	if f.err == nil {
+		b.Passed(f.started)
+	}
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	b.current, b.started = nil, f.started
-	if f.err == nil {
-		b.passed = f.started
-	}
 }

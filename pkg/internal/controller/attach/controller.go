@@ -44,8 +44,8 @@ type Config struct {
 	Driver  driver.Client
 	Report  report.Config
 	Queues  *queue.Metrics
-	// Elected means that the caches were filled while another replica was at work.
-	Elected bool
+	// Vacant is since when no other process has attached.
+	Vacant time.Time
 }
 
 // Topics that wake keys.
@@ -83,12 +83,11 @@ type controller struct {
 func Run(intake, work context.Context, cfg Config) {
 	c := newController(cfg)
 	defer c.watch()()
-	if c.Elected {
-		var caches sync.WaitGroup
-		caches.Go(func() { c.Cluster.Attachments.CatchUp(intake, c.started) })
-		caches.Go(func() { c.Cluster.Volumes.CatchUp(intake, c.started) })
-		caches.Wait()
-	}
+	// A standby's caches must show all that the last leader did.
+	var caches sync.WaitGroup
+	caches.Go(func() { c.Cluster.Attachments.CatchUp(intake, c.Vacant) })
+	caches.Go(func() { c.Cluster.Volumes.CatchUp(intake, c.Vacant) })
+	caches.Wait()
 	var workers sync.WaitGroup
 	workers.Go(c.enqueueAll)
 	for _, run := range []func(intake, work context.Context){c.attaching.Run, c.detaching.Run, c.volumes.Run, c.reporter.Run} {

@@ -103,7 +103,7 @@ func (c *controller) unpublish(ctx context.Context, va *storagev1.VolumeAttachme
 			return err
 		}
 		defer release()
-		if err := c.checkUnmounted(ctx, va.Spec.NodeName, t.handle); err != nil {
+		if err := c.checkUnmounted(ctx, va, t.handle); err != nil {
 			return err
 		}
 		err = c.Driver.Unpublish(ctx, t.handle, t.nodeID, secrets, t.migrated)
@@ -123,16 +123,26 @@ func (c *controller) unpublish(ctx context.Context, va *storagev1.VolumeAttachme
 }
 
 // checkUnmounted holds a detach while a healthy node has the volume mounted.
-func (c *controller) checkUnmounted(ctx context.Context, name, handle string) error {
-	cached := c.Cluster.Nodes.Get(name)
-	if cached == nil || !slices.Contains(cached.Status.VolumesInUse, corev1.UniqueVolumeName(handle)) {
-		return nil
-	}
-	// Kubernetes updates the node just before it deletes the attachment, so the cache is often a moment behind.
-	live, err := c.Cluster.Client.CoreV1().Nodes().Get(ctx, name, metav1.GetOptions{})
-	if err == nil && !slices.Contains(c.Cluster.Scope.Mounted(live), handle) {
+func (c *controller) checkUnmounted(ctx context.Context, va *storagev1.VolumeAttachment, handle string) error {
+	name := va.Spec.NodeName
+	if c.Cluster.Nodes == nil || !c.mounted(ctx, name, handle, c.detaching.Due(va.Name)) {
 		return nil
 	}
 	return report.Waitf("the node is Ready and still has the volume mounted").On(topicMounts(name)).
 		Hint("It is detached once it is unmounted: stop the pod that uses it, or if the machine is off, taint the node %s", corev1.TaintNodeOutOfService)
+}
+
+// mounted goes by the node as it is at or after since. In a small cluster a burst of
+// detaches shares one proof that the cache is current; otherwise each reads its node.
+func (c *controller) mounted(ctx context.Context, name, handle string, since time.Time) bool {
+	briefly, cancel := context.WithTimeout(ctx, time.Second)
+	defer cancel()
+	if !c.Cluster.Nodes.Few() || c.Cluster.Nodes.Fresh(briefly, since) != nil {
+		live, err := c.Cluster.Client.CoreV1().Nodes().Get(ctx, name, metav1.GetOptions{})
+		if cluster.IgnoreNotFound(err) == nil {
+			return err == nil && slices.Contains(c.Cluster.Scope.Mounted(live), handle)
+		}
+	}
+	cached := c.Cluster.Nodes.Get(name)
+	return cached != nil && slices.Contains(cached.Status.VolumesInUse, corev1.UniqueVolumeName(handle))
 }

@@ -54,6 +54,8 @@ type Config struct {
 	Report  report.Config
 	Queues  *queue.Metrics
 	Metrics *Metrics
+	// Vacant is since when no other process has provisioned.
+	Vacant time.Time
 	// OnExhausted, if set, hears of each class whose backend is out of space.
 	OnExhausted func(class string)
 }
@@ -109,9 +111,7 @@ func Run(intake, work, held context.Context, cfg Config) {
 	c.engine = newEngine(background, c.Cluster, c, c.Workers)
 	services.Go(func() { c.engine.run(background) })
 
-	if c.Journal.Term != nil {
-		c.catchUp(intake)
-	}
+	c.catchUp(intake)
 	var workers sync.WaitGroup
 	workers.Go(c.enqueueAll)
 	for _, run := range []func(intake, work context.Context){c.claims.Run, c.volumes.Run, c.settling.Run, c.sources.Run, c.reporter.Run} {
@@ -165,10 +165,9 @@ func newController(cfg Config) *controller {
 
 // catchUp makes sure that a standby's caches show all that the last leader did.
 func (c *controller) catchUp(ctx context.Context) {
-	now := time.Now()
 	var caches sync.WaitGroup
-	caches.Go(func() { c.Cluster.Claims.CatchUp(ctx, now) })
-	caches.Go(func() { c.Cluster.Volumes.CatchUp(ctx, now) })
+	caches.Go(func() { c.Cluster.Claims.CatchUp(ctx, c.Vacant) })
+	caches.Go(func() { c.Cluster.Volumes.CatchUp(ctx, c.Vacant) })
 	caches.Wait()
 }
 

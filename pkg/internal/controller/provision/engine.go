@@ -3,7 +3,6 @@ package provision
 import (
 	"context"
 	"errors"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -29,6 +28,7 @@ type steps interface {
 	provision(ctx context.Context, claim *corev1.PersistentVolumeClaim, class *storagev1.StorageClass) (*corev1.PersistentVolume, error)
 	savePV(ctx context.Context, pv *corev1.PersistentVolume) error
 	deleteVolume(ctx context.Context, pv *corev1.PersistentVolume) error
+	// deletePV removes a PV, finalizers and all.
 	deletePV(ctx context.Context, pv *corev1.PersistentVolume) error
 	// setFinalizer adds the provisioner's finalizer to a PV or removes it.
 	setFinalizer(ctx context.Context, pv *corev1.PersistentVolume, present bool) (*corev1.PersistentVolume, error)
@@ -216,15 +216,13 @@ type volumeStore struct {
 	engine *engine
 }
 
+// GetByKey finds only jobs. The library also looks PVs up by name: before provisioning,
+// which has been checked already, and after deleting, when deletePV has left it nothing to do.
 func (s volumeStore) GetByKey(key string) (any, bool, error) {
-	j := s.engine.running(volumeKey + key) // the library looks at its PV again after deleting it
-	if strings.HasPrefix(key, volumeKey) {
-		j = s.engine.take(key)
+	if j := s.engine.take(key); j != nil {
+		return j.pv, true, nil
 	}
-	if j == nil {
-		return nil, false, nil
-	}
-	return j.pv, true, nil
+	return nil, false, nil
 }
 
 type classStore struct {

@@ -128,7 +128,7 @@ func TestTheLibraryReclaimsInOrderAndStopsAtAFailure(t *testing.T) {
 		held   bool
 		want   string
 	}{
-		"released":            {script{}, "Released", "Delete", true, "deleteVolume deletePV finalizer=false"},
+		"released":            {script{}, "Released", "Delete", true, "deleteVolume deletePV"},
 		"released, not held":  {script{}, "Released", "Delete", false, "deleteVolume deletePV"},
 		"the driver fails":    {script{failing: "deleteVolume", err: failure}, "Released", "Delete", true, "deleteVolume"},
 		"the PV stays":        {script{failing: "deletePV", err: failure}, "Released", "Delete", true, "deleteVolume deletePV"},

@@ -6,7 +6,6 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/csi-outrigger/outrigger/pkg/internal/cluster"
@@ -113,36 +112,31 @@ func (c *controller) closeDurably(ctx context.Context, pv *corev1.PersistentVolu
 
 func (c *controller) setFinalizer(ctx context.Context, pv *corev1.PersistentVolume, present bool) (*corev1.PersistentVolume, error) {
 	finalizers := []string{wellknown.FinalizerProvisioner}
-	var change cluster.Metadata
-	switch {
-	case present:
-		change.AddFinalizers = finalizers
-	case c.deleted.Get(pv.UID):
-		// Nothing is attached to a deleted volume, so the attacher's finalizer goes in the same write.
-		change.RemoveFinalizers = append(finalizers, wellknown.AttacherFinalizer(c.Driver.Name))
-	default:
+	change := cluster.Metadata{AddFinalizers: finalizers}
+	if !present {
 		if err := c.closeDurably(ctx, pv, c.volumes.Due(pv.Name)); err != nil {
 			return nil, journalProblem(err)
 		}
 		// Conditional: if the policy has gone back to Delete, letting the PV go would leak its volume.
-		change.RemoveFinalizers, change.ResourceVersion = finalizers, pv.ResourceVersion
+		change = cluster.Metadata{RemoveFinalizers: finalizers, ResourceVersion: pv.ResourceVersion}
 	}
 	patched, err := c.Cluster.PatchVolume(ctx, pv, cluster.VolumePatch{Metadata: change})
 	return patched, cluster.IgnoreNotFound(err)
 }
 
-func (c *controller) deletePV(ctx context.Context, pv *corev1.PersistentVolume) error {
-	if pv.DeletionTimestamp != nil {
-		return nil
+// deletePV removes the PV of a deleted volume. Nothing is attached to that, so the
+// attacher's finalizer goes in the same write as ours. They go before the delete,
+// which sets off a write of Kubernetes' own that a later patch would conflict with.
+func (c *controller) deletePV(ctx context.Context, pv *corev1.PersistentVolume) (err error) {
+	finalizers := []string{wellknown.FinalizerProvisioner, wellknown.AttacherFinalizer(c.Driver.Name)}
+	if slices.Contains(pv.Finalizers, finalizers[0]) || slices.Contains(pv.Finalizers, finalizers[1]) {
+		_, err = c.Cluster.PatchVolume(ctx, pv, cluster.VolumePatch{Metadata: cluster.Metadata{RemoveFinalizers: finalizers}})
 	}
-	err := c.Cluster.Client.CoreV1().PersistentVolumes().Delete(ctx, pv.Name, metav1.DeleteOptions{Preconditions: &metav1.Preconditions{UID: &pv.UID}})
-	if err != nil && !apierrors.IsNotFound(err) {
+	if err == nil && pv.DeletionTimestamp == nil {
+		err = c.Cluster.Client.CoreV1().PersistentVolumes().Delete(ctx, pv.Name, *metav1.NewPreconditionDeleteOptions(string(pv.UID)))
+	}
+	if cluster.IgnoreNotFound(err) != nil {
 		return report.Failf("the volume is deleted, but its PV is not: %w", err)
-	}
-	// The library removes the finalizers only if its own is among them.
-	if attacher := wellknown.AttacherFinalizer(c.Driver.Name); !slices.Contains(pv.Finalizers, wellknown.FinalizerProvisioner) && slices.Contains(pv.Finalizers, attacher) {
-		_, err := c.setFinalizer(ctx, pv, false)
-		return err
 	}
 	return nil
 }

@@ -16,7 +16,7 @@ help: ## List the targets
 	@awk -F':.*## ' '/^[a-z0-9-]+:.*## / {printf "  %-10s %s\n", $$1, $$2}' Makefile
 
 build: ## Build the sidecar and the kubectl plugin into bin/
-	go build -ldflags '-X main.version=$(VERSION)' -o bin/ ./cmd/...
+	go build -tags grpcnotrace -ldflags '-X main.version=$(VERSION)' -o bin/ ./cmd/...
 
 image: ## Build the image with Docker
 	docker build --build-arg VERSION=$(VERSION) -t $(IMAGE) .

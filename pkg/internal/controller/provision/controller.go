@@ -90,8 +90,9 @@ type controller struct {
 	// lateCreate and lateDelete hold, by volume name, until when a call that timed out may still land.
 	lateCreate, lateDelete queue.Deadlines
 
-	// provisioned and deleted remember outcomes until the caches have caught up with them.
-	provisioned, deleted queue.Map[types.UID, bool]
+	// These remember outcomes until the caches have caught up with them: a claim's PV was
+	// created, a PV's volume was deleted, and the PV itself was.
+	provisioned, deleted, removed queue.Map[types.UID, bool]
 	// since holds when each claim began to wait for its node, or for its turn to pick one.
 	since queue.Map[types.UID, time.Time]
 }

@@ -65,7 +65,7 @@ func (c *controller) deleteVolume(ctx context.Context, pv *corev1.PersistentVolu
 		}
 		return report.Call(err).On(topicClass(pv.Spec.StorageClassName)).Poll(c.Cluster.Secrets.Changed(secret.ref, secret.data)...)
 	}
-	c.deleted.Set(pv.UID, true)
+	c.remember(&c.deleted, pv)
 	c.Metrics.deleted(pv, time.Since(start))
 	klog.FromContext(ctx).Info("Deleted", "pv", pv.Name, "handle", handle)
 	if c.reporter.Resolve(volumeSubject(pv.Name)) {

@@ -7,10 +7,12 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/csi-outrigger/outrigger/pkg/internal/cluster"
 	"github.com/csi-outrigger/outrigger/pkg/internal/driver"
 	"github.com/csi-outrigger/outrigger/pkg/internal/journal"
+	"github.com/csi-outrigger/outrigger/pkg/internal/queue"
 	"github.com/csi-outrigger/outrigger/pkg/internal/report"
 	"github.com/csi-outrigger/outrigger/pkg/wellknown"
 )
@@ -75,7 +77,7 @@ func (c *controller) reconcileVolume(ctx context.Context, name string) error {
 		return err
 	}
 	defer unlock()
-	if pv := c.Cluster.Volumes.Get(name); pv != nil {
+	if pv := c.Cluster.Volumes.Get(name); pv != nil && !c.removed.Get(pv.UID) {
 		switch c.pending(pv) {
 		case taskNone:
 		case taskFinalizer, taskDelete:
@@ -92,6 +94,15 @@ func (c *controller) reconcileVolume(ctx context.Context, name string) error {
 	}
 	c.reporter.Resolve(volumeSubject(name))
 	return nil
+}
+
+// remember marks a PV in a set, for as long as it is in the cache.
+func (c *controller) remember(set *queue.Map[types.UID, bool], pv *corev1.PersistentVolume) {
+	set.Set(pv.UID, true)
+	// In this order, so that the mark cannot outlive a PV that leaves the cache just now.
+	if cached := c.Cluster.Volumes.Get(pv.Name); cached == nil || cached.UID != pv.UID {
+		set.Delete(pv.UID)
+	}
 }
 
 // closeDurably makes sure that no journal still holds a record for a PV's volume.
@@ -138,5 +149,6 @@ func (c *controller) deletePV(ctx context.Context, pv *corev1.PersistentVolume) 
 	if cluster.IgnoreNotFound(err) != nil {
 		return report.Failf("the volume is deleted, but its PV is not: %w", err)
 	}
+	c.remember(&c.removed, pv)
 	return nil
 }

@@ -106,6 +106,7 @@ func (c *controller) volumeChanged(old, now *corev1.PersistentVolume) {
 		c.closeFinished(now)
 	} else {
 		c.deleted.Delete(old.UID)
+		c.removed.Delete(old.UID)
 	}
 	pv := either(now, old)
 	relevant := old == nil || now == nil || reclaimStateOf(old) != reclaimStateOf(now)

@@ -121,7 +121,7 @@ func TestARotatedSecretIsUsedOnceTheCacheExpires(t *testing.T) {
 
 func TestACorrectedPasswordIsTriedAtOnce(t *testing.T) {
 	s := cluster.Scenario(t, offering(testdriver.CapPublish))
-	s.StartSidecar(neverRetry("--secret-cache-ttl=1h")...)
+	s.StartSidecar(neverRetry("--secret-cache-ttl=200ms")...)
 	// Each kind of call wants another password, so each fails until the Secret is corrected.
 	s.Driver.Inject(testdriver.Fault{Err: status.Error(codes.Unauthenticated, "access denied"), Match: func(c testdriver.Call) bool {
 		return secretsSent(c)["password"] != string(c.Method)

@@ -158,7 +158,7 @@ func (s *sidecar) checkAccess(ctx context.Context, scope cluster.Scope) error {
 		}
 	}
 	if len(losses) > 0 {
-		klog.FromContext(ctx).Info("WARNING: permissions are missing: " + strings.Join(losses, "; "))
+		klog.Warning("WARNING: permissions are missing: " + strings.Join(losses, "; "))
 	}
 	return nil
 }

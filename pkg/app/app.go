@@ -167,9 +167,9 @@ func (s *sidecar) scope(ctx context.Context) (cluster.Scope, error) {
 		scope.Topology, err = driver.Client{Driver: s.driver, Timeout: s.provisioner.timeout}.NodeTopology(ctx)
 		return err
 	})
-	if err == nil && len(scope.Topology) == 0 {
+	if err == nil && (len(scope.Topology) == 0 || !s.topology()) {
 		// Every node would take every PV for its own, and "not found here" for "deleted".
-		return scope, errors.New("--node-deployment needs a driver whose NodeGetInfo reports a topology, and this one reports none")
+		return scope, errors.New("--node-deployment needs the Topology gate and a driver that reports its node's topology; without them no node can tell its own volumes")
 	}
 	return scope, err
 }

@@ -32,7 +32,7 @@ func setUpProcess(o *options) error {
 		return errors.New(strings.NewReplacer("format:", "--logging-format:", "vmodule", "--vmodule", "verbosity:", "-v:", "\n", " ").Replace(err.Error()))
 	}
 	for _, warning := range o.warnings {
-		klog.Background().Info("WARNING: " + warning)
+		klog.Warning("WARNING: " + warning) // the word is for JSON logs, which have no such level
 	}
 
 	if o.automaxprocs {

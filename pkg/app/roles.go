@@ -71,7 +71,7 @@ func (s *sidecar) provisionerRole(ctx context.Context) (func(leader.Term), error
 	cfg.Settings.DefaultFSType, cfg.Settings.MultiWriter = role.fsType, s.driver.Capabilities.SingleNodeMultiWriter
 	cfg.CrossNamespace, cfg.AttributesClasses = s.gates.enabled(gateCrossNamespace), s.attributesClasses(ctx)
 	cfg.Maker = translate.Maker{
-		Driver: scope.Driver, Topology: s.topology() || s.nodeDeployment, Attaches: s.publishes(),
+		Driver: scope.Driver, Topology: s.topology(), Attaches: s.publishes(),
 		Identity: strings.TrimSuffix(fmt.Sprintf("%d-%d-%s-%s", time.Now().UnixMilli(), rand.N(10000), scope.Driver, scope.Node), "-"),
 	}
 	cfg.Journal = journal.Config{Namespace: s.api.namespace, Driver: scope.Driver, Node: scope.Node, Writer: s.identity}

@@ -93,6 +93,16 @@ func TestOneNodeWithRoomTakesEachImmediateClaim(t *testing.T) {
 	expectNoComplaints(s, a.sidecar)
 }
 
+func TestAnImmediateClaimThatFitsNoNodeSaysSo(t *testing.T) {
+	s := cluster.Scenario(t, offering(testdriver.CapTopology|testdriver.CapCapacity))
+	s.Driver.SetCapacity(func(*csi.GetCapacityRequest) *csi.GetCapacityResponse {
+		return &csi.GetCapacityResponse{AvailableCapacity: 1 << 20}
+	})
+	full := startLocalNode(s, "full")
+	waitNormal(s, s.Claim("data", s.Class("now")), wellknown.ReasonProvisioning, "has no room", full.Name)
+	expectSame(s, "calls of CreateVolume", 0, s.Driver.Count(testdriver.Create))
+}
+
 func TestAnAttacherOnEachNodeServesOnlyThatNode(t *testing.T) {
 	s := cluster.Scenario(t, offering(testdriver.CapTopology|testdriver.CapPublish))
 	const roles = "--controllers=provisioner,attacher"

@@ -119,6 +119,19 @@ func TestACacheMatchesAListOnlyOnceItHasSeenEveryChange(t *testing.T) {
 	}
 }
 
+func TestANodeCachesOnlyItsOwnVolumes(t *testing.T) {
+	scope := Scope{Driver: "driver", Node: "a", Topology: map[string]string{"host": "a"}, Handle: func(*corev1.PersistentVolume) string { return "vol" }}
+	for host, want := range map[string]bool{"a": true, "b": false} {
+		local := pv("pv", "1", 1, "x")
+		local.Spec.NodeAffinity = &corev1.VolumeNodeAffinity{Required: &corev1.NodeSelector{NodeSelectorTerms: []corev1.NodeSelectorTerm{{
+			MatchExpressions: []corev1.NodeSelectorRequirement{{Key: "host", Operator: corev1.NodeSelectorOpIn, Values: []string{host}}},
+		}}}}
+		if got := scope.keepVolume(local); got != want {
+			t.Errorf("a volume on %s is kept: %t", host, got)
+		}
+	}
+}
+
 func TestAVolumeIsMountedOnlyIfInUseAndAttachedOnAHealthyNode(t *testing.T) {
 	const name = "kubernetes.io/csi/driver^vol"
 	for description, tc := range map[string]struct {

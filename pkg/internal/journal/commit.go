@@ -221,7 +221,7 @@ func (j *Journal) load(ctx context.Context) error {
 	}
 	if j.started && d.Writer != j.cfg.Writer && cm.ResourceVersion != j.version {
 		if time.Since(j.other) > sharedMemory {
-			klog.FromContext(ctx).Info("WARNING: another writer is active on the journal. No record is lost, but the driver may get each call twice; use --leader-election", "writer", d.Writer)
+			klog.Warningf("WARNING: another writer is active on the journal: %q. No record is lost, but the driver may get each call twice; use --leader-election", d.Writer)
 		}
 		j.other = time.Now()
 	}

@@ -197,12 +197,18 @@ func (c *controller) volunteer(ctx context.Context, claim *corev1.PersistentVolu
 		return nil // the source is on another node
 	}
 	room, err := c.hasRoom(ctx, p.order)
-	if err == nil && room {
-		err = c.selectNode(ctx, claim, "", c.Cluster.Scope.Node)
-	} else if err == nil {
-		err = report.Quietf("no room on this node").After(queue.Backoff{Start: c.NodeMaxDelay, Max: c.NodeMaxDelay}.Delay(1))
+	switch {
+	case err != nil:
+		return err
+	case room:
+		return c.selectNode(ctx, claim, "", c.Cluster.Scope.Node)
 	}
-	return err
+	full := report.Quietf("no room on this node")
+	if c.waited(claim) > c.NodeBaseDelay {
+		// Every node has had its turn by now, so this is not just one full node among many.
+		full = report.Waitf("no node has taken the claim, and node %s has no room for it", c.Cluster.Scope.Node).Hint("Free some space, or recreate the claim smaller")
+	}
+	return full.After(queue.Backoff{Start: c.NodeMaxDelay, Max: c.NodeMaxDelay}.Delay(1))
 }
 
 func (c *controller) hasRoom(ctx context.Context, order translate.Order) (bool, error) {

@@ -168,6 +168,6 @@ func (c *controller) recover(ctx context.Context, r *record, stale, surplus bool
 	message := fmt.Sprintf("Volume %s was recovered with policy Retain: another provisioner may have finished it for claim %s/%s, and it may hold data. If it does not, set the policy to Delete.",
 		r.Name, r.Claim.Namespace, r.Claim.Name)
 	c.reporter.Warning(report.Volume(either(c.Cluster.Volumes.Get(pv.Name), pv)), wellknown.ReasonVolumeRetained, message)
-	logger.Info("WARNING: " + message)
+	klog.Warningf("WARNING: PV %s: %s", pv.Name, message)
 	return nil
 }

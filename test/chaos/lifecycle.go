@@ -137,26 +137,28 @@ func (l *life) deleteClaim() error {
 	return l.s.Client.CoreV1().PersistentVolumeClaims(l.s.Namespace).Delete(l.ctx, l.claim.Name, metav1.DeleteOptions{})
 }
 
-// useInPods leaves attaching to the attach-detach controller. A second pod follows the first at
-// once, on another node.
+// useInPods leaves attaching to the attach-detach controller. A second pod, on another node, waits
+// for the first one's detach: while that controller is unsure of an attachment, it asks for a second.
 func (l *life) useInPods() error {
 	pods := l.s.Client.CoreV1().Pods(l.s.Namespace)
-	var va *storagev1.VolumeAttachment
 	for i, n := range l.dice.Perm(len(l.nodes))[:1+l.dice.IntN(2)] {
 		pod, err := pods.Create(l.ctx, l.s.NewPod(fmt.Sprintf("%s-%d", l.claim.Name, i), l.nodes[n], l.claim), metav1.CreateOptions{})
 		if err != nil {
 			return err
 		}
 		l.report.add("pods", 1)
-		va = l.s.NewAttachment(l.pv, l.nodes[n])
+		va := l.s.NewAttachment(l.pv, l.nodes[n])
 		if err := l.awaitAttached(va, l.nodes[n]); err != nil {
 			return err
 		}
 		if err := pods.Delete(l.ctx, pod.Name, metav1.DeleteOptions{}); err != nil {
 			return err
 		}
+		if err := l.attachments.AwaitGone(l.ctx, va.Name); err != nil {
+			return err
+		}
 	}
-	return l.attachments.AwaitGone(l.ctx, va.Name)
+	return nil
 }
 
 // attachByHand does what the attach-detach controller never does: it may detach before the attach has ended.

@@ -60,7 +60,7 @@ func Run(ctx context.Context, args []string, version string, stdout io.Writer) e
 	if err != nil {
 		return err
 	}
-	defer s.driver.Close() //nolint:errcheck // the process is ending
+	defer s.driver.Close()
 	if err := s.run(ctx); ctx.Err() == nil {
 		return err
 	}

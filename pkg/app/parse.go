@@ -200,7 +200,7 @@ func (o *options) checkNames() (err error) {
 		return fmt.Errorf("--journal is %q; it must be auto, required or off", o.journal)
 	}
 	if len(validation.IsDNS1123Subdomain(o.provision.NamePrefix+"-00000000-0000-0000-0000-000000000000")) > 0 {
-		return fmt.Errorf("--volume-name-prefix is %q; it must start a PV's name, so use lower-case letters, digits, - and .", o.provision.NamePrefix)
+		return fmt.Errorf("--volume-name-prefix is %q; it must start a PV's name, so use lower-case letters, digits, dashes and dots", o.provision.NamePrefix)
 	}
 	for _, name := range []string{"journal-namespace", "leader-election-namespace", "recycler-namespace"} {
 		if value := o.flags.Lookup(name).Value.String(); value != "" && len(validation.IsDNS1123Label(value)) > 0 {

@@ -27,7 +27,7 @@ func Secret(ctx context.Context, secrets *cluster.Secrets, ref *corev1.SecretRef
 	}
 	problem := Fail(err).Poll(secrets.Changed(ref, nil)...)
 	if apierrors.IsNotFound(err) {
-		problem.Hint("Create that Secret; the work resumes as soon as it is there")
+		problem = problem.Hint("Create that Secret; the work resumes as soon as it is there")
 	}
 	return nil, problem
 }

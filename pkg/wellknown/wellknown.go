@@ -61,6 +61,8 @@ const (
 	AnnDeleteAfter = ClassDeleteAfter
 	// AnnDeleteAt, on a released PV, is the RFC 3339 time at which that wait ends.
 	AnnDeleteAt = Prefix + "delete-at"
+	// AnnRestoring marks a claim whose restore is not finished, so that a second run can finish it.
+	AnnRestoring = Prefix + "restoring"
 	// AnnVolumeHandle, on a VolumeAttachment, is the volume that was published.
 	AnnVolumeHandle = Prefix + "volume-handle"
 	// AnnPublishSecret, on a VolumeAttachment, is the publish Secret as "namespace/name".

@@ -41,7 +41,7 @@ func (s scenario) waitTrashed(pv *corev1.PersistentVolume) {
 func (s scenario) expectRestored(pv *corev1.PersistentVolume, name string) *corev1.PersistentVolumeClaim {
 	s.T.Helper()
 	claim := s.NewClaim(name, nil)
-	if !s.Get(claim) || claim.Status.Phase != corev1.ClaimBound || claim.Spec.VolumeName != pv.Name || claim.Annotations[wellknown.Prefix+"restoring"] != "" {
+	if !s.Get(claim) || claim.Status.Phase != corev1.ClaimBound || claim.Spec.VolumeName != pv.Name || claim.Annotations[wellknown.AnnRestoring] != "" {
 		s.T.Fatalf("the claim is not restored: %+v", claim)
 	}
 	if !s.Get(pv) || pv.Spec.PersistentVolumeReclaimPolicy != corev1.PersistentVolumeReclaimDelete || pv.Annotations[wellknown.AnnDeleteAt] != "" {

@@ -143,9 +143,10 @@ func (x *access) grant(w *workload) error {
 			continue
 		}
 		role := rbacObject{APIVersion: rbacv1.SchemeGroupVersion.String(), Kind: "Role", Metadata: ref{Name: "outrigger-" + w.name(), Namespace: namespace}}
-		if namespace == "" {
+		switch namespace {
+		case "":
 			role.Kind, role.Metadata.Name = "ClusterRole", "outrigger-"+w.home+"-"+w.name()
-		} else if namespace == w.home {
+		case w.home:
 			role.Metadata.Namespace = w.namespace()
 		}
 		role.Metadata.Name = unused(role.Metadata.Name, x.names(role))

@@ -24,8 +24,6 @@ import (
 )
 
 const (
-	// annRestoring marks a claim whose restore is not finished, so that a second run can finish it.
-	annRestoring = wellknown.Prefix + "restoring"
 	pollInterval = 250 * time.Millisecond
 	// arrivalWait is how long a volume whose claim has just gone may take to reach the trash.
 	arrivalWait = 10 * time.Second
@@ -101,7 +99,7 @@ func (r *restorer) start(ctx context.Context) (unfinished *corev1.PersistentVolu
 			return nil, err
 		}
 		if err == nil && r.reservedFor(claim) && claim.DeletionTimestamp == nil {
-			if claim.Annotations[annRestoring] != "" {
+			if claim.Annotations[wellknown.AnnRestoring] != "" {
 				return claim, nil
 			}
 			return nil, refusal
@@ -147,7 +145,7 @@ func (r *restorer) take(ctx context.Context, req Request) (*corev1.PersistentVol
 	if apierrors.IsAlreadyExists(err) {
 		// A run that was killed may have left it.
 		claim, err = claims.Get(ctx, want.Name, metav1.GetOptions{})
-		if err == nil && (claim.Annotations[annRestoring] == "" || claim.Spec.VolumeName != r.pv.Name || claim.DeletionTimestamp != nil) {
+		if err == nil && (claim.Annotations[wellknown.AnnRestoring] == "" || claim.Spec.VolumeName != r.pv.Name || claim.DeletionTimestamp != nil) {
 			return nil, fmt.Errorf("claim %s/%s already exists; restore the volume under another name with --as NAME", want.Namespace, want.Name)
 		}
 	}
@@ -177,7 +175,7 @@ func (r *restorer) newClaim(req Request) *corev1.PersistentVolumeClaim {
 		ObjectMeta: metav1.ObjectMeta{
 			Namespace:   cmp.Or(req.Namespace, spec.ClaimRef.Namespace),
 			Name:        cmp.Or(req.Name, spec.ClaimRef.Name),
-			Annotations: map[string]string{annRestoring: "0"},
+			Annotations: map[string]string{wellknown.AnnRestoring: "0"},
 		},
 		Spec: corev1.PersistentVolumeClaimSpec{
 			VolumeName:                r.pv.Name,
@@ -231,7 +229,7 @@ func (r *restorer) patch(ctx context.Context, annotations map[string]*string, sp
 }
 
 func (r *restorer) mark(ctx context.Context, claim *corev1.PersistentVolumeClaim, value *string) (*corev1.PersistentVolumeClaim, error) {
-	data, err := json.Marshal(mergePatch{Metadata: patchMeta{Annotations: map[string]*string{annRestoring: value}}})
+	data, err := json.Marshal(mergePatch{Metadata: patchMeta{Annotations: map[string]*string{wellknown.AnnRestoring: value}}})
 	if err != nil {
 		return nil, err
 	}
@@ -274,7 +272,7 @@ func (r *restorer) finish(ctx context.Context, claim *corev1.PersistentVolumeCla
 		return fmt.Errorf("its policy is still Retain: %w", err)
 	}
 	if _, err := r.mark(ctx, claim, nil); err != nil {
-		return fmt.Errorf("the claim still has the annotation %s: %w", annRestoring, err)
+		return fmt.Errorf("the claim still has the annotation %s: %w", wellknown.AnnRestoring, err)
 	}
 	return nil
 }

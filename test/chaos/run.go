@@ -159,7 +159,7 @@ func (w *world) settle() {
 	for handle := range w.kept.Range {
 		w.expectVolume(handle.(string), "retained for good")
 	}
-	for _, violation := range s.Driver.Violations() {
+	for _, violation := range slices.Compact(slices.Sorted(slices.Values(s.Driver.Violations()))) {
 		w.report.problem(unsafe, "%s", violation)
 	}
 	w.revive()

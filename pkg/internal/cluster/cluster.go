@@ -9,6 +9,8 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	storagev1 "k8s.io/api/storage/v1"
 	"k8s.io/client-go/kubernetes"
+
+	"github.com/csi-outrigger/outrigger/pkg/internal/queue"
 )
 
 // Cluster holds the API client and the caches. A cache that was not asked for is nil and reads as empty.
@@ -23,6 +25,9 @@ type Cluster struct {
 	Volumes *Cache[corev1.PersistentVolume, *corev1.PersistentVolume]
 	// Attachments holds the driver's VolumeAttachments.
 	Attachments *Cache[storagev1.VolumeAttachment, *storagev1.VolumeAttachment]
+	// Vanished holds the attachments that are gone from the API server while their volume may
+	// still be published. The attacher fills it.
+	Vanished *queue.Map[string, *storagev1.VolumeAttachment]
 	// Classes holds all StorageClasses.
 	Classes *Cache[storagev1.StorageClass, *storagev1.StorageClass]
 	// Nodes holds each node's labels, its health, and the driver's volumes that it has mounted.
@@ -45,7 +50,7 @@ type Needs struct {
 
 // New returns a Cluster whose caches are empty until Run.
 func New(client kubernetes.Interface, secrets *Secrets, scope Scope, needs Needs) *Cluster {
-	c := &Cluster{Client: client, Secrets: secrets, Scope: scope}
+	c := &Cluster{Client: client, Secrets: secrets, Scope: scope, Vanished: &queue.Map[string, *storagev1.VolumeAttachment]{}}
 	core, storage := client.CoreV1().RESTClient(), client.StorageV1().RESTClient()
 	if needs.Claims {
 		c.Claims = add(c, Source[corev1.PersistentVolumeClaim]{Client: core, Resource: "persistentvolumeclaims", Keep: scope.keepClaim, Index: indexClaim})

@@ -59,6 +59,7 @@ type Cluster struct {
 	// AuditLog is the audit log's path, under Options.Audit.
 	AuditLog string
 
+	etcd      string // its address
 	removeDir func()
 	scenarios atomic.Int64
 	builds    sync.Map
@@ -128,6 +129,7 @@ func (c *Cluster) start(ctx context.Context, o Options) error {
 	if err := errors.Join(err1, err2, err3); err != nil {
 		return err
 	}
+	c.etcd = etcd
 	if _, err := c.Daemon(ctx, "etcd", "--data-dir="+c.path("etcd"), "--unsafe-no-fsync", "--logger=zap", "--log-level=warn",
 		"--listen-client-urls=http://"+etcd, "--advertise-client-urls=http://"+etcd, "--listen-peer-urls=http://"+peer,
 		"--initial-advertise-peer-urls=http://"+peer, "--initial-cluster=default=http://"+peer, "--quota-backend-bytes=8000000000"); err != nil {

@@ -39,6 +39,9 @@ func (c *controller) attach(ctx context.Context, va *storagev1.VolumeAttachment)
 	if left := c.lateUnpublish.Left(c.pair(va)); left > 0 {
 		return report.Waitf("an earlier detach timed out and could still land, so attaching waits for --late-call-wait").After(left)
 	}
+	if err := c.awaitVanished(request.VolumeId); err != nil {
+		return err
+	}
 	if err := c.Driver.Ready(); err != nil {
 		return err
 	}
@@ -178,7 +181,7 @@ func (c *controller) publishSlot(ctx context.Context, va *storagev1.VolumeAttach
 }
 
 // record puts the finalizers and all that a detach needs in place, and returns the attachment as
-// the API server has it now. From here on the volume counts as possibly attached.
+// the API server has it now, or nil if it is gone. From here on the volume counts as possibly attached.
 func (c *controller) record(ctx context.Context, va *storagev1.VolumeAttachment, v volume, nodeID string) (*storagev1.VolumeAttachment, error) {
 	held := slices.Contains(va.Finalizers, c.finalizer)
 	if old := va.Annotations[wellknown.AnnNodeID]; held && old != "" && old != nodeID {
@@ -202,8 +205,15 @@ func (c *controller) record(ctx context.Context, va *storagev1.VolumeAttachment,
 	if err != nil {
 		return nil, c.unlessChanged(ctx, va, err)
 	}
-	if !held && c.Cluster.Attachments.Get(va.Name) != nil {
+	if !held {
 		c.recorded.Set(va.UID, true)
+	}
+	// In this order: an attachment that vanishes either is seen to be gone here, or is seen to be recorded.
+	if cached := c.Cluster.Attachments.Get(va.Name); cached == nil || cached.UID != va.UID {
+		if c.lookup(vanishedKey(va)) == nil {
+			c.recorded.Delete(va.UID)
+		}
+		return nil, nil
 	}
 	return patched, nil
 }

@@ -82,6 +82,12 @@ type controller struct {
 // Run attaches and detaches until intake ends. Running calls get until work ends.
 func Run(intake, work context.Context, cfg Config) {
 	c := newController(cfg)
+	defer func() {
+		for _, va := range c.Cluster.Vanished.Snapshot() {
+			klog.FromContext(work).Error(nil, "Stopping before a vanished attachment is detached; check the backend", "handle", c.Cluster.AttachmentHandle(va), "node", va.Spec.NodeName)
+			c.dropVanished(va)
+		}
+	}()
 	defer c.watch()()
 	// A standby's caches must show all that the last leader did.
 	var caches sync.WaitGroup
@@ -114,7 +120,7 @@ func newController(cfg Config) *controller {
 			OnError: func(ctx context.Context, name string, err error, retry time.Duration) {
 				c.report(ctx, d, name, err, retry)
 			},
-			Group: func(name string) string { return c.tenant(c.Cluster.Attachments.Get(name)) },
+			Group: func(name string) string { return c.tenant(c.lookup(name)) },
 		})
 	}
 	c.attaching, c.detaching = newQueue("csi-attacher-va", attaching, c.attach), newQueue("outrigger-detach", detaching, c.detach)
@@ -146,14 +152,14 @@ func (c *controller) needs(d direction, va *storagev1.VolumeAttachment) bool {
 
 // reconcile runs one direction's step for an attachment that needs it, under the lock of its volume and node.
 func (c *controller) reconcile(ctx context.Context, d direction, name string, step func(context.Context, *storagev1.VolumeAttachment) error) error {
-	if va := c.Cluster.Attachments.Get(name); c.needs(d, va) {
+	if va := c.lookup(name); c.needs(d, va) {
 		unlock, err := c.locks.Lock(ctx, c.pair(va))
 		if err != nil {
 			return err
 		}
 		defer unlock()
 		// It may have changed during the wait; a namesake has its own wake-up coming.
-		if now := c.Cluster.Attachments.Get(name); c.needs(d, now) && now.UID == va.UID {
+		if now := c.lookup(name); c.needs(d, now) && now.UID == va.UID {
 			if err := step(ctx, now); err != nil {
 				return report.Fail(err).On(driver.TopicUp)
 			}

@@ -34,6 +34,11 @@ func (c *controller) detach(ctx context.Context, va *storagev1.VolumeAttachment)
 		}
 	}
 
+	if c.dropVanished(va) {
+		c.succeeded(ctx, detaching, va, false)
+		return nil
+	}
+
 	// The finalizer first: an attachment that still had it and said "not attached"
 	// would look like a publish in doubt, and be unpublished again.
 	patched, err := c.Cluster.PatchAttachment(ctx, va, cluster.Metadata{RemoveFinalizers: []string{c.finalizer}})

@@ -53,7 +53,7 @@ func (c *controller) objects(va *storagev1.VolumeAttachment) []corev1.ObjectRefe
 }
 
 func (c *controller) report(ctx context.Context, d direction, name string, err error, retry time.Duration) {
-	va := c.Cluster.Attachments.Get(name)
+	va := c.lookup(name)
 	if !c.needs(d, va) {
 		return
 	}

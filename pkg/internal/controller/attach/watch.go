@@ -69,9 +69,13 @@ func (c *controller) attachmentChanged(old, now *storagev1.VolumeAttachment) {
 			q.Add(va.Name)
 		}
 	}
-	if now != nil {
-		return
+	if now == nil && !c.keepIfVanished(old) {
+		c.forget(old)
 	}
+}
+
+// forget drops what is remembered of an attachment that is over, and wakes what waited for that.
+func (c *controller) forget(old *storagev1.VolumeAttachment) {
 	c.recorded.Delete(old.UID)
 	c.unpublished.Delete(old.UID)
 	c.lost.Delete(old.UID)

@@ -144,7 +144,9 @@ func (t *trial) idleHour() {
 func (t *trial) memory() {
 	t.warmUp()
 	t.record("memory before (MiB)", t.memoryMiB("VmRSS"))
+	start := time.Now()
 	t.cycle(t.volumes)
+	t.record("time (s)", time.Since(start).Seconds())
 	t.wait(t.rest)
 	t.record("memory after a rest (MiB)", t.memoryMiB("VmRSS"))
 	t.stop()

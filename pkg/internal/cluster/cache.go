@@ -49,6 +49,7 @@ type Cache[T any, P Object[T]] struct {
 type entry struct {
 	data    []byte
 	version uint64
+	terms   []string
 }
 
 // NewCache returns an empty cache. Run fills it.
@@ -166,20 +167,27 @@ func (c *Cache[T, P]) apply(obj *T, deleted bool) {
 	c.store(key, e, obj)
 }
 
-// store puts e, whose decoded form is now, under key. The caller holds c.write.
+// store puts e under key. Now is its decoded form, if that is at hand. The caller holds c.write.
 func (c *Cache[T, P]) store(key string, e entry, now *T) {
-	old := c.decode(c.entries[key])
-	if old == nil && now == nil {
+	held := c.entries[key]
+	if held.data == nil && e.data == nil {
 		return
 	}
 	c.mu.Lock()
-	c.reindex(key, c.terms(old), c.terms(now))
-	if now == nil {
+	c.reindex(key, held.terms, e.terms)
+	if e.data == nil {
 		delete(c.entries, key)
 	} else {
 		c.entries[key] = e
 	}
 	c.mu.Unlock()
+	if len(c.handlers) == 0 {
+		return
+	}
+	old := c.decode(held)
+	if now == nil {
+		now = c.decode(e)
+	}
 	for _, handle := range c.handlers {
 		if old != nil && now != nil && P(old).GetUID() != P(now).GetUID() {
 			// The object was replaced unseen. Handlers see the two changes that happened.
@@ -189,13 +197,6 @@ func (c *Cache[T, P]) store(key string, e entry, now *T) {
 			handle(old, now)
 		}
 	}
-}
-
-func (c *Cache[T, P]) terms(obj *T) []string {
-	if obj == nil || c.source.Index == nil {
-		return nil
-	}
-	return c.source.Index(obj)
 }
 
 func (c *Cache[T, P]) reindex(key string, old, now []string) {
@@ -225,7 +226,11 @@ func (c *Cache[T, P]) encode(obj *T) entry {
 	if err != nil {
 		panic(err) // generated marshalling cannot fail on an object that was just decoded
 	}
-	return entry{data, versionOf(P(obj).GetResourceVersion())}
+	e := entry{data: data, version: versionOf(P(obj).GetResourceVersion())}
+	if c.source.Index != nil {
+		e.terms = c.source.Index(obj)
+	}
+	return e
 }
 
 func (c *Cache[T, P]) decode(e entry) *T {

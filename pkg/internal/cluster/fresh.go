@@ -9,9 +9,7 @@ import (
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/watch"
-	"k8s.io/client-go/kubernetes/scheme"
 	"k8s.io/klog/v2"
 	"k8s.io/utils/ptr"
 
@@ -101,18 +99,16 @@ func (c *Cache[T, P]) compare(ctx context.Context) error {
 }
 
 func (c *Cache[T, P]) listVersions(ctx context.Context, limit int64) (*metav1.PartialObjectMetadataList, error) {
-	result := c.source.request(metav1.ListOptions{Limit: limit}).
-		SetHeader("Accept", protobuf+";as=PartialObjectMetadataList;g=meta.k8s.io;v=v1").Do(ctx)
-	if err := result.Error(); err != nil {
-		return nil, err
-	}
-	body, _ := result.Raw()
-	var envelope runtime.Unknown
-	if _, _, err := scheme.Codecs.UniversalDeserializer().Decode(body, nil, &envelope); err != nil {
-		return nil, err
-	}
 	list := &metav1.PartialObjectMetadataList{}
-	return list, list.Unmarshal(envelope.Raw)
+	var err error
+	list.ListMeta, err = streamList(ctx, c.source.request(metav1.ListOptions{Limit: limit}), protobuf+";as=PartialObjectMetadataList;g=meta.k8s.io;v=v1", func(item []byte) error {
+		var metadata metav1.PartialObjectMetadata
+		err := metadata.Unmarshal(item)
+		metadata.ManagedFields = nil
+		list.Items = append(list.Items, metadata)
+		return err
+	})
+	return list, err
 }
 
 // matches is the condition that the cache has seen all that a complete list shows, deletions included.

@@ -59,6 +59,9 @@ func SelectedNode(claim *corev1.PersistentVolumeClaim) string {
 
 // Terms for Cache.Find.
 
+// WithMessage finds the PVs that have a status message.
+const WithMessage = "m"
+
 // OfHandle finds the PVs and attachments of a volume.
 func OfHandle(handle string) string { return "h" + handle }
 
@@ -103,10 +106,14 @@ func (s Scope) keepVolume(pv *corev1.PersistentVolume) bool {
 }
 
 func (s Scope) indexVolume(pv *corev1.PersistentVolume) []string {
+	var terms []string
 	if handle := s.Handle(pv); handle != "" {
-		return []string{OfHandle(handle)}
+		terms = append(terms, OfHandle(handle))
 	}
-	return nil
+	if pv.Status.Message != "" {
+		terms = append(terms, WithMessage)
+	}
+	return terms
 }
 
 func (s Scope) keepAttachment(va *storagev1.VolumeAttachment) bool {

@@ -4,7 +4,6 @@ import (
 	"context"
 	"encoding/json"
 	"slices"
-	"strconv"
 
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/resource"
@@ -135,7 +134,7 @@ func eachCustom[T any](ctx context.Context, request func() *rest.Request, visit 
 		Items           []*T `json:"items"`
 	}
 	for token := ""; ; {
-		page, _, err := fetch[list](ctx, request().Param("limit", strconv.Itoa(pageSize)).Param("continue", token))
+		page, _, err := fetch[list](ctx, request().Param("limit", "250").Param("continue", token))
 		if err != nil {
 			return err
 		}

@@ -2,10 +2,8 @@ package cluster
 
 import (
 	"context"
-	"fmt"
 	"time"
 
-	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/util/wait"
@@ -29,7 +27,8 @@ type Source[T any] struct {
 }
 
 const (
-	pageSize = 500
+	// Pages are streamed, so their size bounds the API server's memory and not ours.
+	pageSize = 2000
 	protobuf = runtime.ContentTypeProtobuf
 )
 
@@ -56,7 +55,7 @@ func (c *Cache[T, P]) Loaded() <-chan struct{} { return c.loaded }
 type feed[T any, P Object[T]] struct {
 	cache *Cache[T, P]
 	// listed carries a list from ListWithContext to Replace, so that the reflector
-	// never holds more than one page of decoded objects.
+	// never holds the decoded objects.
 	listed map[string]entry
 	began  time.Time
 }
@@ -70,14 +69,10 @@ func (f *feed[T, P]) ListWithContext(ctx context.Context, _ metav1.ListOptions) 
 	// No resource version: for "0" the API server ignores the limit, and may answer from the past.
 	options := metav1.ListOptions{Limit: pageSize}
 	for {
-		page, err := f.cache.source.request(options).Do(ctx).Get()
-		if err != nil {
-			return nil, err
-		}
-		err = meta.EachListItem(page, func(item runtime.Object) error {
-			obj, ok := item.(P)
-			if !ok {
-				return fmt.Errorf("the list of %s holds a %T", f.cache.source.Resource, item)
+		page, err := streamList(ctx, f.cache.source.request(options), protobuf, func(item []byte) error {
+			obj := P(new(T))
+			if err := obj.Unmarshal(item); err != nil {
+				return err
 			}
 			if e := f.cache.encode(obj); e.data != nil {
 				listed[Key(obj.GetNamespace(), obj.GetName())] = e
@@ -87,13 +82,9 @@ func (f *feed[T, P]) ListWithContext(ctx context.Context, _ metav1.ListOptions) 
 		if err != nil {
 			return nil, err
 		}
-		list, err := meta.ListAccessor(page)
-		if err != nil {
-			return nil, err
-		}
-		if options.Continue = list.GetContinue(); options.Continue == "" {
+		if options.Continue = page.Continue; options.Continue == "" {
 			f.listed, f.began = listed, began
-			return &metav1.List{ListMeta: metav1.ListMeta{ResourceVersion: list.GetResourceVersion()}}, nil
+			return &metav1.List{ListMeta: metav1.ListMeta{ResourceVersion: page.ResourceVersion}}, nil
 		}
 	}
 }
@@ -145,7 +136,7 @@ func (f *feed[T, P]) Replace(_ []any, resourceVersion string) error {
 	}
 	for key, e := range listed {
 		if held := c.entries[key]; held.version != e.version && !ours(held) {
-			c.store(key, e, c.decode(e))
+			c.store(key, e, nil)
 		}
 	}
 	c.advance(position)

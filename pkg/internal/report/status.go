@@ -62,7 +62,7 @@ func (s *status) run(intake, work context.Context) {
 	}
 	// Kubernetes rewrites the message when the phase changes.
 	defer s.cluster.Volumes.OnChange(func(_, pv *corev1.PersistentVolume) { s.recheck(pv) })()
-	for pv := range s.cluster.Volumes.All() {
+	for _, pv := range s.cluster.Volumes.Find(cluster.WithMessage) {
 		s.recheck(pv)
 	}
 	s.queue.Run(intake, work)

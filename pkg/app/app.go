@@ -143,6 +143,7 @@ func (s *sidecar) run(ctx context.Context) error {
 	if err := s.cluster.WaitLoaded(ctx); err != nil {
 		return err
 	}
+	settleRuntime(s.options)
 	s.leaders.Store(leaders)
 	klog.FromContext(ctx).Info("Ready", "version", s.version, "driver", s.driver.Name, "roles", s.controllers, "identity", s.identity)
 	leaders.Run(ctx)

@@ -112,7 +112,7 @@ func (o *options) bindGeneral(f *pflag.FlagSet) {
 	f.StringVar(&o.metricsAddress, "metrics-address", "", "The older name of --http-endpoint.")
 	f.StringVar(&o.metricsPath, "metrics-path", "/metrics", "The path of the metrics.")
 	f.BoolVar(&o.pprof, "enable-pprof", false, "Serve Go's profiles under /debug/pprof/.")
-	f.BoolVar(&o.automaxprocs, "automaxprocs", false, "Follow the container's CPU limit even if GOMAXPROCS is set. Without that variable the limit is always followed.")
+	f.BoolVar(&o.automaxprocs, "automaxprocs", false, "Use as many threads as the container's CPU limit allows. Otherwise one runs Go code after the start, unless GOMAXPROCS is set.")
 	f.DurationVar(&o.secretTTL, "secret-cache-ttl", 10*time.Second, "How long a Secret is kept in memory.")
 	f.DurationVar(&o.lateCallWait, "late-call-wait", 0, "How long an unanswered call may still take effect; its opposite waits that long. By default the role's timeout, and at most 1m.")
 	f.Var(&opLimits{values: &o.limits.InFlight, whole: true}, "max-in-flight", "Most calls at once, as create=N,delete=N,publish=N,unpublish=N, or one number for each of them.")

@@ -3,8 +3,10 @@ package app
 import (
 	"errors"
 	"log/slog"
+	"os"
 	"runtime"
 	"strings"
+	"time"
 
 	"github.com/KimMachineGun/automemlimit/memlimit"
 	"k8s.io/component-base/featuregate"
@@ -35,12 +37,22 @@ func setUpProcess(o *options) error {
 		klog.Warning("WARNING: " + warning) // the word is for JSON logs, which have no such level
 	}
 
-	if o.automaxprocs {
-		runtime.SetDefaultGOMAXPROCS()
-	}
 	// The rest of the container's limit is for the binary and the stacks. GOMEMLIMIT beats this.
 	if _, err := memlimit.Set(memlimit.WithRatio(0.8), memlimit.WithLogger(slog.New(slog.DiscardHandler))); err != nil {
 		klog.Background().V(2).Info("Found no memory limit", "reason", err.Error())
 	}
 	return nil
+}
+
+// settleRuntime tunes Go for the steady state, once the first lists are decoded. The
+// work is then thousands of short waits, and a second thread spends more CPU looking
+// for some than doing it. One can serve more volumes a second than an API server can.
+func settleRuntime(o *options) {
+	switch {
+	case o.automaxprocs:
+		runtime.SetDefaultGOMAXPROCS()
+	case os.Getenv("GOMAXPROCS") == "":
+		// The roles begin by going through their caches.
+		time.AfterFunc(time.Second, func() { runtime.GOMAXPROCS(1) })
+	}
 }

@@ -27,14 +27,15 @@ demo: ## Take claims through their life on a real control plane
 cluster: ## Leave the demo's set-up running
 	@go run ./test/demo -keep
 
+# The tests leave vet to the lint target, which would otherwise run it twice more.
 test: test-unit test-e2e ## Run every test that needs neither root nor upstream's binaries
 
 test-unit: ## Run the unit tests with the race detector
-	CGO_ENABLED=1 go test -race ./pkg/...
+	CGO_ENABLED=1 go test -vet=off -race ./pkg/...
 
 # One package at a time: each has a control plane of its own.
 test-e2e: ## Test the built binaries on a real control plane
-	go test -count=1 -p 1 -timeout 20m ./test/...
+	go test -vet=off -count=1 -p 1 -timeout 20m ./test/...
 
 test-peer: ## Compare and mix with upstream's binaries in PEER_BIN
 	go test -count=1 -tags peer -timeout 20m -p 1 ./test/peer ./test/plugin

@@ -99,7 +99,8 @@ func TestCommitsAreImmediateWhenIdleAndGroupedUnderLoad(t *testing.T) {
 			time.Sleep(4 * time.Millisecond)
 		}
 		burst.Wait()
-		if time.Sleep(2 * time.Second); s.writes > 30 || !slices.Equal(s.names(t), []string{"alone"}) {
+		time.Sleep(2 * time.Second)
+		if w.crash(); s.writes > 30 || !slices.Equal(s.names(t), []string{"alone"}) {
 			t.Errorf("%d writes left %v; want at most 30, and one record", s.writes, s.names(t))
 		}
 	})
@@ -209,7 +210,7 @@ func TestNoClassFillsTheJournalAndNothingOverfillsIt(t *testing.T) {
 		w := s.writer(t, term(0))
 		fill := func(class string) (records []Record) {
 			for {
-				noise := make([]byte, 40<<10)
+				noise := make([]byte, 60<<10)
 				_, _ = random.Read(noise)
 				record := sample(fmt.Sprint(class, len(records)))
 				record.Class, record.Payload = class, json.RawMessage(`"`+hex.EncodeToString(noise)+`"`)

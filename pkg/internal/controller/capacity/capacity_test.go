@@ -12,7 +12,11 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 	"go.uber.org/goleak"
+	storagev1 "k8s.io/api/storage/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime/serializer/protobuf"
 	"k8s.io/client-go/kubernetes"
+	"k8s.io/client-go/kubernetes/scheme"
 	"k8s.io/client-go/rest"
 
 	"github.com/csi-outrigger/outrigger/pkg/internal/cluster"
@@ -32,9 +36,9 @@ func TestATermThatEndsLeavesNoGoroutineAndNoFigures(t *testing.T) {
 			<-r.Context().Done()
 			return
 		}
-		w.Header().Set("Content-Type", "application/json")
-		_, _ = io.WriteString(w, `{"apiVersion": "storage.k8s.io/v1", "kind": "CSIStorageCapacityList",
-			"items": [{"metadata": {"namespace": "ns", "name": "obsolete", "resourceVersion": "1"}, "storageClassName": "gone"}]}`)
+		_ = protobuf.NewSerializer(scheme.Scheme, scheme.Scheme).Encode(&storagev1.CSIStorageCapacityList{Items: []storagev1.CSIStorageCapacity{
+			{ObjectMeta: metav1.ObjectMeta{Namespace: "ns", Name: "obsolete", ResourceVersion: "1"}, StorageClassName: "gone"},
+		}}, w)
 	}))
 	defer api.Close()
 	unconnected, err := driver.New(driver.Config{Socket: filepath.Join(t.TempDir(), "csi.sock"), Registry: prometheus.NewRegistry()})

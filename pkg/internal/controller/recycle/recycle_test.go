@@ -3,7 +3,6 @@ package recycle
 import (
 	"context"
 	"errors"
-	"fmt"
 	"net/http"
 	"net/http/httptest"
 	"path"
@@ -11,7 +10,12 @@ import (
 	"time"
 
 	"go.uber.org/goleak"
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/runtime/serializer/protobuf"
 	"k8s.io/client-go/kubernetes"
+	"k8s.io/client-go/kubernetes/scheme"
 	"k8s.io/client-go/rest"
 
 	"github.com/csi-outrigger/outrigger/pkg/internal/cluster"
@@ -23,19 +27,20 @@ import (
 func TestADeposedRecyclerWritesNothingAndLeavesNoGoroutine(t *testing.T) {
 	defer goleak.VerifyNone(t, goleak.IgnoreCurrent())
 	// The API server holds one pod whose PV is gone, which a leader would delete.
-	lists := map[string]string{
-		"persistentvolumeclaims": `"kind": "PersistentVolumeClaimList"`,
-		"pods": fmt.Sprintf(`"kind": "PodList", "items": [{"metadata": {"namespace": %q, "name": %q, "resourceVersion": "1", "annotations": {%q: "gone"}}}]`,
-			namespace, scratchName("gone"), wellknown.AnnRecycledVolume),
+	lists := map[string]runtime.Object{
+		"persistentvolumeclaims": &corev1.PersistentVolumeClaimList{},
+		"pods": &corev1.PodList{Items: []corev1.Pod{{ObjectMeta: metav1.ObjectMeta{
+			Namespace: namespace, Name: scratchName("gone"), ResourceVersion: "1", Annotations: map[string]string{wellknown.AnnRecycledVolume: "gone"},
+		}}}},
 	}
 	api := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		switch w.Header().Set("Content-Type", "application/json"); {
+		switch {
 		case r.Method != http.MethodGet:
 			t.Errorf("it sent %s %s", r.Method, r.URL)
 		case r.URL.Query().Has("watch"):
 			<-r.Context().Done()
 		default:
-			fmt.Fprintf(w, `{"apiVersion": "v1", %s}`, lists[path.Base(r.URL.Path)])
+			_ = protobuf.NewSerializer(scheme.Scheme, scheme.Scheme).Encode(lists[path.Base(r.URL.Path)], w)
 		}
 	}))
 	defer api.Close()

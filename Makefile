@@ -28,10 +28,11 @@ cluster: ## Leave the demo's set-up running
 	@go run ./test/demo -keep
 
 # The tests leave vet to the lint target, which would otherwise run it twice more.
+# What only computes is niced, so that under make -j it fills the waits of the other tests.
 test: test-unit test-e2e ## Run every test that needs neither root nor upstream's binaries
 
 test-unit: ## Run the unit tests with the race detector
-	CGO_ENABLED=1 go test -vet=off -race ./pkg/...
+	CGO_ENABLED=1 nice -n 19 go test -vet=off -race ./pkg/...
 
 # One package at a time: each has a control plane of its own.
 test-e2e: ## Test the built binaries on a real control plane
@@ -54,8 +55,8 @@ fuzz: ## Fuzz the journal's decoder and the template parser
 	go test ./pkg/internal/translate -run '^$$' -fuzz FuzzTemplate -fuzztime 30s
 
 lint: ## Run go vet and golangci-lint on all code
-	go vet -tags node,peer ./...
-	$(WITH_TOOLS) golangci-lint run --build-tags node,peer --timeout 15m
+	nice -n 19 go vet -tags node,peer ./...
+	$(WITH_TOOLS) nice -n 19 golangci-lint run --build-tags node,peer --timeout 15m
 
 generate: ## Rewrite deploy/ and the generated tables
 	go mod tidy

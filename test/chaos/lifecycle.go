@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"slices"
+	"strings"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
@@ -149,6 +150,13 @@ func (l *life) useInPods() error {
 		l.report.add("pods", 1)
 		va := l.s.NewAttachment(l.pv, l.nodes[n])
 		if err := l.awaitAttached(va, l.nodes[n]); err != nil {
+			return err
+		}
+		// A real pod runs only once that controller has seen the attach succeed. If the pod
+		// goes while it is backing off from an error, it may never delete the attachment.
+		if _, err := l.nodeStates.Await(l.ctx, l.nodes[n].Name, func(node *corev1.Node) bool {
+			return slices.ContainsFunc(node.Status.VolumesAttached, func(v corev1.AttachedVolume) bool { return strings.HasSuffix(string(v.Name), "^"+l.handle()) })
+		}); err != nil {
 			return err
 		}
 		if err := pods.Delete(l.ctx, pod.Name, metav1.DeleteOptions{}); err != nil {

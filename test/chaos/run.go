@@ -40,6 +40,7 @@ type world struct {
 	nodes                     []*corev1.Node
 	immediate, late, changing *storagev1.StorageClass
 	claims                    *harness.Watched[*corev1.PersistentVolumeClaim]
+	nodeStates                *harness.Watched[*corev1.Node]
 	pvs                       *harness.Watched[*corev1.PersistentVolume]
 	attachments               *harness.Watched[*storagev1.VolumeAttachment]
 
@@ -70,7 +71,7 @@ func setUp(t harness.T, c *harness.Cluster, cfg config) *world {
 	w := &world{
 		config: cfg, s: s, report: &report{seed: cfg.seed, counts: map[string]int{}, problems: map[string][]string{}},
 		immediate: s.Class("immediate"), late: s.Class("late", harness.LateBinding), changing: s.Class("changing", harness.Param(paramEdition, "0")),
-		claims: s.WatchClaims(), pvs: s.WatchPVs(), attachments: s.WatchAttachments(),
+		claims: s.WatchClaims(), pvs: s.WatchPVs(), attachments: s.WatchAttachments(), nodeStates: s.WatchNodes(),
 	}
 	for i := range 6 {
 		w.nodes = append(w.nodes, s.Node(fmt.Sprint("node-", i), fmt.Sprint("zone-", i%3), harness.Managed))

@@ -62,6 +62,8 @@ type Driver struct {
 	metrics *metrics
 	// dials counts connections; verified is the one whose driver has been identified.
 	dials, verified atomic.Int64
+	// dialErr is why the last dial failed, without the layers that gRPC wraps around it.
+	dialErr atomic.Pointer[error]
 
 	mu        sync.Mutex
 	downSince time.Time
@@ -116,6 +118,7 @@ func (d *Driver) dial(ctx context.Context, _ string) (net.Conn, error) {
 				err, owner.Uid, owner.Gid, info.Mode().Perm(), os.Geteuid(), os.Getegid())
 		}
 	}
+	d.dialErr.Store(&err)
 	return conn, err
 }
 
@@ -165,6 +168,9 @@ func (d *Driver) identify(ctx context.Context) error {
 	defer cancel()
 	ready, err := rpc.Probe(ctx, d.conn)
 	if err != nil {
+		if cause := d.dialErr.Load(); cause != nil && *cause != nil {
+			return *cause
+		}
 		return err
 	}
 	if !ready {

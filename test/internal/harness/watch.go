@@ -29,6 +29,11 @@ func (s *Scenario) WatchPVs() *Watched[*corev1.PersistentVolume] {
 	return watch(s, s.Client.CoreV1().RESTClient(), "persistentvolumes", "", &corev1.PersistentVolume{})
 }
 
+// WatchNodes follows all nodes.
+func (s *Scenario) WatchNodes() *Watched[*corev1.Node] {
+	return watch(s, s.Client.CoreV1().RESTClient(), "nodes", "", &corev1.Node{})
+}
+
 // WatchAttachments follows all attachments.
 func (s *Scenario) WatchAttachments() *Watched[*storagev1.VolumeAttachment] {
 	return watch(s, s.Client.StorageV1().RESTClient(), "volumeattachments", "", &storagev1.VolumeAttachment{})

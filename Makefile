@@ -39,10 +39,10 @@ test-e2e: ## Test the built binaries on a real control plane
 	go test -vet=off -count=1 -p 1 -timeout 20m ./test/...
 
 test-peer: ## Compare and mix with upstream's binaries in PEER_BIN
-	go test -count=1 -tags peer -timeout 20m -p 1 ./test/peer ./test/plugin
+	go test -vet=off -count=1 -tags peer -timeout 20m -p 1 ./test/peer ./test/plugin
 
 test-node: ## Install the chart on a real kubelet (root only)
-	go test -count=1 -tags node -v -timeout 20m ./test/node
+	go test -vet=off -count=1 -tags node -v -timeout 20m ./test/node
 
 chaos: ## Random lifecycles under faults: SEED, LIFECYCLES, KILLS, ARGS
 	go run ./test/chaos -seed $(SEED) -lifecycles $(LIFECYCLES) -kills $(KILLS) $(ARGS)

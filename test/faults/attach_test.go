@@ -1,7 +1,6 @@
 package faults_test
 
 import (
-	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -9,6 +8,7 @@ import (
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
 	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/csi-outrigger/outrigger/pkg/wellknown"
@@ -165,8 +165,9 @@ func TestAPodReplacedDuringItsDetachGetsANewAttachment(t *testing.T) {
 	s.WaitAttached(va)
 	old := va.UID
 
-	// The first detach fails, so that the next is decided when the kubelet wants the volume again.
-	detach := s.Driver.Inject(testdriver.Fault{Method: testdriver.Unpublish, Times: 1, Hang: true, Err: errors.New(driverWords)})
+	// The first detach is not finished, so that the next is decided when the kubelet wants the volume again.
+	// With a detachError instead, Kubernetes may wait two minutes for the old attachment, which its cache still has.
+	detach := s.Driver.Inject(testdriver.Fault{Method: testdriver.Unpublish, Times: 1, Hang: true, Err: status.Error(codes.Aborted, driverWords)})
 	s.Delete(first)
 	s.WaitHit(detach)
 	s.Pod("second", v.node, v.claim)

@@ -1,6 +1,7 @@
 package faults_test
 
 import (
+	"strings"
 	"testing"
 	"time"
 
@@ -8,6 +9,7 @@ import (
 
 	"github.com/csi-outrigger/outrigger/pkg/wellknown"
 	"github.com/csi-outrigger/outrigger/test/internal/harness"
+	"github.com/csi-outrigger/outrigger/test/internal/proxy"
 	"github.com/csi-outrigger/outrigger/test/internal/testdriver"
 )
 
@@ -94,6 +96,29 @@ func TestAClaimlessRecordIsRetainedOnlyIfSomeoneElseMayHaveWorked(t *testing.T) 
 			}
 			expectSettled(s)
 		})
+	}
+}
+
+func TestAVolumeWhosePVWasRemovedByForceWhileNoLeaderRanIsKept(t *testing.T) {
+	s := cluster.Scenario(t, harness.Setup{})
+	sidecar, api := startProxied(s, harness.FastElection(quick()...)...)
+	api.Inject(proxy.Fault{Verb: "update", Resource: "configmaps", Drop: true, Match: func(proxy.Request) bool { return s.Driver.Count(testdriver.Create) > 0 }})
+	claim := s.Claim("data", s.Class("fast"))
+	pv := s.WaitBound(claim)
+	s.WaitEvent(claim, wellknown.ReasonProvisioningSucceeded)
+	sidecar.Kill()
+	remove(s, claim)
+	s.ForceDelete(pv)
+	s.WaitGone(pv)
+
+	api.Heal()
+	sidecar.Start()
+	expectRetained(s, claim)
+	// A search by any other field would read every event of the namespace, for each record after a crash.
+	for _, request := range api.Requests("list", "events") {
+		if request.Name == "" && !strings.HasPrefix(request.Query.Get("fieldSelector"), "metadata.name=") {
+			t.Errorf("events were searched with %v", request.Query)
+		}
 	}
 }
 

@@ -78,6 +78,19 @@ func (e *Events) Normal(object corev1.ObjectReference, reason, message string) {
 	e.emit(eventKey{object, corev1.EventTypeNormal, reason, message}, message)
 }
 
+// Sole is Normal for what happens to an object once. The event is named by SoleName.
+func (e *Events) Sole(object corev1.ObjectReference, reason, message string) {
+	e.emit(eventKey{object, corev1.EventTypeNormal, reason, sole}, Clean(message, 1024))
+}
+
+// sole is the gist of such an event. No cleaned text has a line break.
+const sole = "\n"
+
+// SoleName is the name of the event that Sole writes. Later releases look for it, so it must not change.
+func SoleName(object corev1.ObjectReference, reason string) string {
+	return strings.ToLower(reason) + "." + string(object.UID)
+}
+
 // Warning records something that needs a person's attention and will not be retried.
 func (e *Events) Warning(object corev1.ObjectReference, reason, message string) {
 	message = Clean(message, 1024)
@@ -145,8 +158,12 @@ func (e *Events) send(ctx context.Context, key eventKey, event pendingEvent) err
 		}
 	}
 	stem := strings.TrimRight(key.object.Name[:min(len(key.object.Name), 200)], ".-")
+	name := fmt.Sprintf("%s.%x", stem, event.at.UnixNano())
+	if key.gist == sole {
+		name = SoleName(key.object, key.reason)
+	}
 	created, err := client.Create(ctx, &corev1.Event{
-		ObjectMeta:     metav1.ObjectMeta{Name: fmt.Sprintf("%s.%x", stem, event.at.UnixNano())},
+		ObjectMeta:     metav1.ObjectMeta{Name: name},
 		InvolvedObject: key.object,
 		Type:           key.kind, Reason: key.reason, Message: event.message,
 		Count: event.count, FirstTimestamp: at, LastTimestamp: at,

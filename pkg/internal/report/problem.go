@@ -5,6 +5,7 @@ package report
 import (
 	"errors"
 	"fmt"
+	"net/url"
 	"strings"
 	"time"
 	"unicode"
@@ -114,6 +115,7 @@ func classify(err error) *Problem {
 	}
 	var adviser Adviser
 	var status apierrors.APIStatus
+	var unreachable *url.Error
 	switch {
 	case apierrors.IsConflict(err):
 		p.level = quiet // someone else wrote first; the retry sees their change
@@ -122,7 +124,7 @@ func classify(err error) *Problem {
 		p.hint = adviser.Advice()
 	case apierrors.IsForbidden(err):
 		p.hint = "Grant this permission to Outrigger's service account, or lift the policy that refuses it"
-	case errors.As(err, &status):
+	case errors.As(err, &status) || errors.As(err, &unreachable):
 		p.hint = "Check the API server if this lasts"
 	}
 	return p

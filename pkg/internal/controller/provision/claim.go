@@ -268,7 +268,7 @@ func (c *controller) savePV(ctx context.Context, pv *corev1.PersistentVolume) er
 		return nameTaken(pv.Name)
 	}
 	claim := pv.Spec.ClaimRef
-	c.reporter.Normal(report.Claim(claim.Namespace, claim.Name, claim.UID), wellknown.ReasonProvisioningSucceeded, "Successfully provisioned volume "+pv.Name)
+	c.reporter.Sole(report.Claim(claim.Namespace, claim.Name, claim.UID), wellknown.ReasonProvisioningSucceeded, "Successfully provisioned volume "+pv.Name)
 	klog.FromContext(ctx).Info("Provisioned", "claim", klog.KRef(claim.Namespace, claim.Name), "pv", pv.Name)
 	return nil
 }

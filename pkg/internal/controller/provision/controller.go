@@ -149,7 +149,7 @@ func newController(cfg Config) *controller {
 		Group: func(name string) string { return tenant(c.Cluster.Volumes.Get(name)) },
 	})
 	c.settling = queue.New(queue.Config[string]{
-		Name: "outrigger-settle", Workers: min(cfg.Workers, 20), Backoff: cfg.Backoff, Metrics: cfg.Queues,
+		Name: "outrigger-settle", Workers: cfg.Workers, Backoff: cfg.Backoff, Metrics: cfg.Queues,
 		Reconcile: c.settle, OnError: c.reportRecord,
 	})
 	c.sources = queue.New(queue.Config[translate.Source]{

@@ -70,8 +70,8 @@ func (c *controller) settleAbandoned(ctx context.Context, r *record) error {
 		// From here the cache's own arrival of the claim drives the record.
 		return report.Quietf("the claim is not in the cache yet")
 	}
-	// A PV that is not in the cache yet would close the record, and spare the driver a call.
-	if err := c.fresh(ctx, time.Now()); err != nil || r.closed.Load() {
+	// A PV that is not in the cache yet would close the record, or at least name its volume.
+	if err := c.fresh(ctx, c.settling.Due(r.Name)); err != nil || r.closed.Load() {
 		return err
 	}
 	if err := c.create(ctx, r); err != nil {
@@ -79,9 +79,6 @@ func (c *controller) settleAbandoned(ctx context.Context, r *record) error {
 			return nil
 		}
 		return c.giveUpInTime(ctx, r, err)
-	}
-	if err := c.fresh(ctx, time.Now()); err != nil {
-		return err
 	}
 	if r.closed.Load() || len(c.Cluster.Volumes.Find(cluster.OfHandle(r.volume.GetVolumeId()))) > 0 {
 		c.close(r)
@@ -119,9 +116,13 @@ func (c *controller) stale(ctx context.Context, r *record) (bool, error) {
 	case r.Gap == journal.GapForeign || r.Gap == journal.GapUnknown && time.Since(r.Opened) > eventLifetime:
 		return true, nil
 	}
-	events, err := c.Cluster.Client.CoreV1().Events(r.Claim.Namespace).List(ctx, metav1.ListOptions{
-		FieldSelector: "involvedObject.uid=" + string(r.Claim.UID) + ",reason=" + wellknown.ReasonProvisioningSucceeded,
-	})
+	selector := "involvedObject.uid=" + string(r.Claim.UID) + ",reason=" + wellknown.ReasonProvisioningSucceeded
+	if r.Gap == journal.GapNone {
+		// Only an Outrigger can have finished it, and then its PV was removed by force. Its
+		// event is found by name; any other search makes etcd read all of the namespace's.
+		selector = "metadata.name=" + report.SoleName(r.claimRef(), wellknown.ReasonProvisioningSucceeded)
+	}
+	events, err := c.Cluster.Client.CoreV1().Events(r.Claim.Namespace).List(ctx, metav1.ListOptions{FieldSelector: selector})
 	if apierrors.IsForbidden(err) {
 		return r.Gap == journal.GapUnknown, nil
 	}

@@ -58,6 +58,7 @@ func (use hiddenUse) tempt(s *harness.Scenario, api *proxy.Proxy, v attachedVolu
 		trigger = v.va
 	} else {
 		remove(s, v.va)
+		awaitAttachmentWatch(s, v.node)
 	}
 	resume = api.PauseWatch(use.watch)
 	end = use.begin(s, v)
@@ -66,6 +67,15 @@ func (use hiddenUse) tempt(s *harness.Scenario, api *proxy.Proxy, v attachedVolu
 		return v.pv.Status.Phase == corev1.VolumeReleased || v.pv.Spec.ClaimRef.UID != v.claim.UID
 	})
 	return resume, end
+}
+
+// awaitAttachmentWatch returns once the sidecar has seen every earlier change to attachments. A watch
+// keeps its order, so the sidecar's answer to a new attachment shows that.
+func awaitAttachmentWatch(s *harness.Scenario, node *corev1.Node) {
+	s.T.Helper()
+	marker := s.Attachment(s.NewPV("missing", "missing"), node)
+	s.WaitFor(marker, "to be refused", func() bool { return marker.Status.AttachError != nil })
+	remove(s, marker)
 }
 
 func testHiddenUses(t *testing.T, c *harness.Cluster) {

@@ -144,6 +144,7 @@ func (s *sidecar) run(ctx context.Context) error {
 		return err
 	}
 	settleRuntime(s.options)
+	services.Go(func() { releaseMemory(background) })
 	s.leaders.Store(leaders)
 	klog.FromContext(ctx).Info("Ready", "version", s.version, "driver", s.driver.Name, "roles", s.controllers, "identity", s.identity)
 	leaders.Run(ctx)

@@ -44,6 +44,7 @@ type Cache[T any, P Object[T]] struct {
 	position uint64        // every change up to this resource version is applied
 	moved    chan struct{} // closed and replaced when position changes
 	loaded   chan struct{}
+	peak     struct{ entries, index int }
 }
 
 type entry struct {
@@ -177,6 +178,7 @@ func (c *Cache[T, P]) store(key string, e entry, now *T) {
 	c.reindex(key, held.terms, e.terms)
 	if e.data == nil {
 		delete(c.entries, key)
+		c.entries, c.index = queue.Shrink(c.entries, &c.peak.entries), queue.Shrink(c.index, &c.peak.index)
 	} else {
 		c.entries[key] = e
 	}

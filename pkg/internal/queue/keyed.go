@@ -73,6 +73,7 @@ func (d *Deadlines) Left(name string) time.Duration {
 type Map[K, V comparable] struct {
 	mu     sync.Mutex
 	values map[K]V
+	peak   int
 }
 
 // Get returns key's value, or the zero value.
@@ -97,6 +98,7 @@ func (m *Map[K, V]) Delete(key K) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	delete(m.values, key)
+	m.values = Shrink(m.values, &m.peak)
 }
 
 // Snapshot returns a copy.

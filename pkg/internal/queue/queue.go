@@ -67,6 +67,7 @@ type Queue[K comparable] struct {
 
 	mu     sync.Mutex
 	items  map[K]*item
+	peak   int
 	active map[K]*item
 	ready  Rotation[K]
 	topics map[string]map[K]struct{}
@@ -278,6 +279,7 @@ func (q *Queue[K]) finish(key K, it *item, failed bool, wait Wait, retry time.Du
 	switch {
 	case !failed && !again && !woken:
 		delete(q.items, key)
+		q.items = Shrink(q.items, &q.peak)
 	case !failed || woken:
 		it.failures = 0
 		q.schedule(key, it)

@@ -38,6 +38,7 @@ type Events struct {
 
 	mu      sync.Mutex
 	pending map[eventKey]pendingEvent
+	peak    int
 }
 
 type eventKey struct {
@@ -132,6 +133,7 @@ func (e *Events) write(ctx context.Context, key eventKey) error {
 		e.pending[key] = rest
 	} else {
 		delete(e.pending, key)
+		e.pending = queue.Shrink(e.pending, &e.peak)
 	}
 	return nil
 }

@@ -144,11 +144,12 @@ func (t *trial) idleHour() {
 func (t *trial) memory() {
 	t.warmUp()
 	t.record("memory before (MiB)", t.memoryMiB("VmRSS"))
-	start := time.Now()
-	t.cycle(t.volumes)
-	t.record("time (s)", time.Since(start).Seconds())
-	t.wait(t.rest)
-	t.record("memory after a rest (MiB)", t.memoryMiB("VmRSS"))
+	// The first burst also loads code and fills buffers of a fixed size. Only a leak grows with the second.
+	for _, burst := range []string{"one burst", "two bursts"} {
+		t.cycle(t.volumes)
+		t.wait(t.rest)
+		t.record("memory at rest after "+burst+" (MiB)", t.memoryMiB("VmRSS"))
+	}
 	t.stop()
 }
 

@@ -35,7 +35,7 @@ func parseFlags(args []string) config {
 	flags.IntVar(&c.nodes, "nodes", 1000, "nodes in footprint and foreign")
 	flags.DurationVar(&c.hold, "hold", 20*time.Second, "how long footprint and foreign run")
 	flags.DurationVar(&c.idle, "idle", time.Minute, "how long idle runs")
-	flags.DurationVar(&c.rest, "rest", 3*time.Minute, "how long memory waits after its burst")
+	flags.DurationVar(&c.rest, "rest", 75*time.Second, "how long memory waits after each burst")
 	flags.DurationVar(&c.slowCall, "slow-call", 2*time.Second, "how long a call takes in slow")
 	flags.BoolVar(&c.election, "election", true, "pass --leader-election to every contender")
 	flags.StringVar(&c.args, "args", "", "more flags for Outrigger, separated by spaces")

@@ -120,8 +120,8 @@ func (t *trial) single() {
 		for _, p := range t.cycle(1) {
 			names, samples[p.Name] = append(names, p.Name), append(samples[p.Name], 1000*p.Value)
 		}
-		// Alone means that the last volume's tail is over too.
-		t.wait(100 * time.Millisecond)
+		// Alone means that the last volume's tail is over, and so is the 250 ms gap between checks of a cache.
+		t.wait(300 * time.Millisecond)
 	}
 	for _, name := range names {
 		t.record(name+", median (ms)", quantile(samples[name], 0.5))

@@ -68,19 +68,20 @@ func TestEitherAdoptsTheOthersCapacityObjectsAndAsksTheSame(t *testing.T) {
 			env:         []string{"NAMESPACE=" + s.Namespace, "POD_NAME=" + s.Pod("controller", node).Name},
 		}
 		old := first(s, f).start()
-		before := publishCapacity(s, 1<<40, 4)
+		// Not the driver's default of 1<<40, which may have been published already, without a maximum.
+		before := publishCapacity(s, 1<<41, 4)
 		old.kill()
 
 		// There and back: only the new process can have written these.
 		heir := second(s, f).start()
 		publishCapacity(s, 1<<30, 4)
-		if diff := cmp.Diff(before, publishCapacity(s, 1<<40, 4)); diff != "" {
+		if diff := cmp.Diff(before, publishCapacity(s, 1<<41, 4)); diff != "" {
 			s.T.Errorf("the objects of %s (-) and %s (+) differ:\n%s", old.name, heir.name, diff)
 		}
 		if diff := cmp.Diff(capacityRequests(s, old), capacityRequests(s, heir)); diff != "" {
 			s.T.Errorf("the requests of %s (-) and %s (+) differ:\n%s", old.name, heir.name, diff)
 		}
 		s.Delete(s.NewClass("iron"))
-		publishCapacity(s, 1<<40, 2)
+		publishCapacity(s, 1<<41, 2)
 	})
 }

@@ -127,6 +127,10 @@ rules:
     resources: [configmaps]
     resourceNames: [outrigger-csi.example.com]
     verbs: [get, update]
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [outrigger.attacher.csi.example.com]
+    verbs: [get, update]
 ---
 # Source: outrigger/templates/rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1

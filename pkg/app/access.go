@@ -28,6 +28,8 @@ func inNamespace(namespace string, rules ...cluster.Rule) []cluster.Rule {
 // grants is which of the optional permissions this process has.
 type grants struct {
 	journal, status, nodes bool
+	// attacherJournal is to write it, or without the attacher's role to read it.
+	attacherJournal bool
 }
 
 // wanted is an optional permission, and what is lost without it.
@@ -104,6 +106,9 @@ func (s *sidecar) optional(scope cluster.Scope) []wanted {
 			wanted{rules: inNamespace(s.api.namespace, rule("", "configmaps", "create"), stored), loss: "NO JOURNAL, so a crash can leak a volume", granted: &s.grants.journal},
 			wanted{rules: []cluster.Rule{rule("", "events", "list")}, loss: "without election, recovered volumes are retained"})
 	}
+	if s.driver.Capabilities.Publish && s.journal != journalOff {
+		all = append(all, s.attacherJournalAccess(scope)...)
+	}
 	if s.runs(wellknown.RoleRecycler) {
 		all = append(all, wanted{rules: []cluster.Rule{rule("", "persistentvolumeclaims", "get")}, loss: "the recycler cannot confirm that a volume's claim is gone"})
 	}
@@ -111,6 +116,22 @@ func (s *sidecar) optional(scope cluster.Scope) []wanted {
 		all = append(all, wanted{rules: []cluster.Rule{rule("", "nodes", "list watch")}, loss: "a mounted volume can be detached", granted: &s.grants.nodes})
 	}
 	return all
+}
+
+// attacherJournalAccess is optional even under --journal=required, which manifests without these rules set.
+func (s *sidecar) attacherJournalAccess(scope cluster.Scope) []wanted {
+	stored := rule("", "configmaps", "get update")
+	stored.Name = wellknown.AttacherJournalName(scope.Driver, scope.Node)
+	switch {
+	case s.runs(wellknown.RoleAttacher):
+		return []wanted{{rules: inNamespace(s.api.namespace, rule("", "configmaps", "create"), stored),
+			loss: "no journal for the attacher, so a crash can leave a volume published", granted: &s.grants.attacherJournal}}
+	case s.runs(wellknown.RoleProvisioner):
+		stored.Verbs = []string{"get"}
+		return []wanted{{rules: inNamespace(s.api.namespace, stored),
+			loss: "a deletion cannot wait for a detach that only the attacher's journal knows of", granted: &s.grants.attacherJournal}}
+	}
+	return nil
 }
 
 // checkAccess asks the API server what this process may do. A missing essential

@@ -41,15 +41,16 @@ func (s *sidecar) elect(ctx context.Context) (*leader.Set, error) {
 	add := func(role string, lead func(leader.Term)) {
 		cfg.Roles = append(cfg.Roles, leader.Role{Name: role, Lease: wellknown.LeaseName(role, s.driver.Name), Lead: lead})
 	}
+	lookout := attach.NewLookout(s.cluster, s.journalOf(journal.Attacher, s.cluster, true), s.provision.GiveUpAfter)
 	if s.runs(wellknown.RoleProvisioner) {
-		lead, err := s.provisionerRole(ctx)
+		lead, err := s.provisionerRole(ctx, lookout)
 		if err != nil {
 			return nil, err
 		}
 		add(wellknown.RoleProvisioner, lead)
 	}
 	if s.runs(wellknown.RoleAttacher) {
-		add(wellknown.RoleAttacher, s.attacherRole())
+		add(wellknown.RoleAttacher, s.attacherRole(lookout))
 	}
 	if s.runs(wellknown.RoleRecycler) {
 		add(wellknown.RoleRecycler, s.recyclerRole())
@@ -63,7 +64,23 @@ func (s *sidecar) view(role string) (*cluster.Cluster, report.Config) {
 	return view, report.Config{Role: role, Events: s.events, Cluster: view, WriteStatus: s.grants.status}
 }
 
-func (s *sidecar) provisionerRole(ctx context.Context) (func(leader.Term), error) {
+// journalOf describes a role's journal, which lives in memory unless it is stored.
+func (s *sidecar) journalOf(kind journal.Kind, view *cluster.Cluster, stored bool) journal.Config {
+	cfg := journal.Config{Kind: kind, Namespace: s.api.namespace, Driver: view.Scope.Driver, Node: view.Scope.Node, Writer: s.identity}
+	if stored {
+		cfg.Store = view.Client.CoreV1().ConfigMaps(s.api.namespace)
+	}
+	return cfg
+}
+
+func journalTerm(term leader.Term) *journal.Term {
+	if term.Lease == "" {
+		return nil
+	}
+	return &journal.Term{Lease: term.Lease, Transitions: term.Transitions, Since: term.Since}
+}
+
+func (s *sidecar) provisionerRole(ctx context.Context, lookout *attach.Lookout) (func(leader.Term), error) {
 	role, scope := s.provisioner, s.cluster.Scope
 	cfg := provision.Config{Options: s.provision, Queues: s.queues, Metrics: provision.NewMetrics(s.registry, s.grants.journal)}
 	cfg.Cluster, cfg.Report = s.view(wellknown.RoleProvisioner)
@@ -74,9 +91,9 @@ func (s *sidecar) provisionerRole(ctx context.Context) (func(leader.Term), error
 		Driver: scope.Driver, Topology: s.topology(), Attaches: s.publishes(),
 		Identity: strings.TrimSuffix(fmt.Sprintf("%d-%d-%s-%s", time.Now().UnixMilli(), rand.N(10000), scope.Driver, scope.Node), "-"),
 	}
-	cfg.Journal = journal.Config{Namespace: s.api.namespace, Driver: scope.Driver, Node: scope.Node, Writer: s.identity}
-	if s.grants.journal {
-		cfg.Journal.Store = cfg.Cluster.Client.CoreV1().ConfigMaps(s.api.namespace)
+	cfg.Journal = s.journalOf(journal.Provisioner, cfg.Cluster, s.grants.journal)
+	if s.grants.attacherJournal {
+		cfg.Stray = lookout.Node
 	}
 	newCapacity, err := s.capacityPart(cfg.Cluster)
 	if err != nil {
@@ -85,10 +102,7 @@ func (s *sidecar) provisionerRole(ctx context.Context) (func(leader.Term), error
 	return func(term leader.Term) {
 		cfg := cfg
 		cfg.Driver = driver.Client{Driver: s.driver, Timeout: role.timeout, Fence: term.Check}
-		cfg.Vacant = term.Vacant
-		if term.Lease != "" {
-			cfg.Journal.Term = &journal.Term{Lease: term.Lease, Transitions: term.Transitions, Since: term.Since}
-		}
+		cfg.Vacant, cfg.Journal.Term = term.Vacant, journalTerm(term)
 		var parts sync.WaitGroup
 		defer parts.Wait()
 		if newCapacity != nil {
@@ -135,17 +149,20 @@ func (s *sidecar) capacityPart(view *cluster.Cluster) (func(driver.Client) *capa
 	}, nil
 }
 
-func (s *sidecar) attacherRole() func(leader.Term) {
+func (s *sidecar) attacherRole(lookout *attach.Lookout) func(leader.Term) {
 	role, able := s.attacher, s.driver.Capabilities
-	cfg := attach.Config{Options: s.attach, Queues: s.queues}
+	cfg := attach.Config{Options: s.attach, Queues: s.queues, Lookout: lookout}
 	cfg.Cluster, cfg.Report = s.view(wellknown.RoleAttacher)
 	cfg.Workers, cfg.Backoff, cfg.Resync, cfg.LateCallWait = role.workers, role.backoff, role.resync, s.lateWait(role)
 	cfg.Settings = translate.Settings{DefaultFSType: role.fsType, ReadOnly: able.PublishReadOnly, MultiWriter: able.SingleNodeMultiWriter}
-	cfg.ErrorCodes = s.gates.enabled(gateErrorCodes)
+	cfg.ErrorCodes, cfg.GiveUpAfter = s.gates.enabled(gateErrorCodes), s.provision.GiveUpAfter
+	if able.Publish {
+		cfg.Journal, cfg.Metrics = s.journalOf(journal.Attacher, cfg.Cluster, s.grants.attacherJournal), attach.NewMetrics(s.registry, s.grants.attacherJournal)
+	}
 	return func(term leader.Term) {
 		cfg.Driver = driver.Client{Driver: s.driver, Timeout: role.timeout, Fence: term.Check}
-		cfg.Vacant = term.Vacant
-		attach.Run(term.Intake, term.Work, cfg)
+		cfg.Vacant, cfg.Journal.Term = term.Vacant, journalTerm(term)
+		attach.Run(term.Intake, term.Work, term.Held, cfg)
 	}
 }
 

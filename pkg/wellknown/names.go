@@ -27,16 +27,23 @@ func LeaseName(role, driver string) string {
 	return strings.ToLower(sanitize(name))
 }
 
-// JournalName is the name of a driver's journal ConfigMap. The node is empty
-// except under --node-deployment.
-func JournalName(driver, node string) string {
-	name := "outrigger-" + strings.ToLower(driver)
+// JournalName is the name of the ConfigMap with the journal of a driver's provisioner.
+// The node is empty except under --node-deployment.
+func JournalName(driver, node string) string { return journalName("outrigger-", driver, node) }
+
+// AttacherJournalName is the same for the attacher. No driver's JournalName can equal it.
+func AttacherJournalName(driver, node string) string {
+	return journalName("outrigger.attacher.", driver, node)
+}
+
+func journalName(prefix, driver, node string) string {
+	name := prefix + strings.ToLower(driver)
 	if node != "" {
 		name += "." + node
 	}
 	if len(validation.IsDNS1123Subdomain(name)) > 0 {
 		sum := sha256.Sum256([]byte(name))
-		return fmt.Sprintf("outrigger-%x", sum[:16])
+		return fmt.Sprintf("%s%x", prefix, sum[:16])
 	}
 	return name
 }

@@ -14,6 +14,7 @@ func TestNamesAreUpstreams(t *testing.T) {
 		LeaseName(RoleRecycler, "Nfs.io"):             "outrigger-recycler-nfs-io",
 		JournalName("Nfs.io", ""):                     "outrigger-nfs.io",
 		JournalName("nfs.io", "node-1"):               "outrigger-nfs.io.node-1",
+		AttacherJournalName("Nfs.io", ""):             "outrigger.attacher.nfs.io",
 	} {
 		if got != want {
 			t.Errorf("got %s, want %s", got, want)

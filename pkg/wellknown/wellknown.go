@@ -69,7 +69,7 @@ const (
 	AnnPublishSecret = Prefix + "publish-secret"
 	// AnnTerm, on a Lease, describes the Outrigger that holds or last held it.
 	AnnTerm = Prefix + "term"
-	// LabelJournal marks a ConfigMap as a journal. Its value is "true".
+	// LabelJournal marks a ConfigMap as a journal. Its value is "true" for the provisioner's, and "attacher" for the attacher's.
 	LabelJournal = Prefix + "journal"
 	// AnnDriver and AnnNode, on a journal, say whose it is.
 	AnnDriver = Prefix + "driver"

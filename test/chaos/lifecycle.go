@@ -172,11 +172,16 @@ func (l *life) useInPods() error {
 // attachByHand does what the attach-detach controller never does: it may detach before the attach has ended.
 func (l *life) attachByHand() error {
 	for range 1 + l.dice.IntN(2) {
-		va, err := l.attach(l.chance(0.6))
+		wait := l.chance(0.6)
+		va, err := l.attach(wait)
 		if err != nil {
 			return err
 		}
-		if err := l.detach(va); err != nil {
+		end := l.detach
+		if !wait && l.chance(0.5) {
+			end = l.vanish
+		}
+		if err := end(va); err != nil {
 			return err
 		}
 	}
@@ -213,6 +218,15 @@ func (l *life) detach(va *storagev1.VolumeAttachment) error {
 	if err := l.s.Client.StorageV1().VolumeAttachments().Delete(l.ctx, va.Name, metav1.DeleteOptions{}); err != nil {
 		return err
 	}
+	return l.attachments.AwaitGone(l.ctx, va.Name)
+}
+
+// vanish ends a young attachment as a delete does that races with the adding of its finalizer.
+func (l *life) vanish(va *storagev1.VolumeAttachment) error {
+	if err := l.s.TryErase("volumeattachments/" + va.Name); err != nil {
+		return err
+	}
+	l.report.add("attachments that vanished", 1)
 	return l.attachments.AwaitGone(l.ctx, va.Name)
 }
 

@@ -42,16 +42,20 @@ func defaultGrants() []string {
 		"get,list,update volumesnapshots", "get volumesnapshotcontents",
 		"get,list,watch,create,update leases in storage",
 		"create configmaps in storage", "get,update configmaps/outrigger-csi.example.com in storage",
+		"get,update configmaps/outrigger.attacher.csi.example.com in storage",
 	)
 }
 
 func TestPermissionsFollowTheFeatures(t *testing.T) {
 	const (
-		leases   = "get,list,watch,create,update leases in storage"
-		journal  = "get,update configmaps/outrigger-csi.example.com in storage"
+		leases  = "get,list,watch,create,update leases in storage"
+		journal = "get,update configmaps/outrigger-csi.example.com in storage"
+		// The attacher's journal.
+		read     = "get configmaps/outrigger.attacher.csi.example.com in storage"
+		write    = "update configmaps/outrigger.attacher.csi.example.com in storage"
 		capacity = "get,list,watch,create,update,delete csistoragecapacities in storage"
 	)
-	attacherOnly := []string{"get,patch volumeattachments", "patch volumeattachments/status", "get csinodes"}
+	attacherOnly := []string{"get,patch volumeattachments", "patch volumeattachments/status", "get csinodes", write}
 	recyclerIn := func(namespace string) []string {
 		return []string{
 			"get,list,watch,create,delete pods in " + namespace,
@@ -72,7 +76,7 @@ func TestPermissionsFollowTheFeatures(t *testing.T) {
 		{values: "provisioner: {enabled: false}", lost: []string{
 			"create,delete persistentvolumes", "get,list,watch,update persistentvolumeclaims", "list,watch storageclasses",
 			"list events", "get namespaces", "get volumeattributesclasses", "get,list,update volumesnapshots",
-			"get volumesnapshotcontents", "create configmaps in storage", journal,
+			"get volumesnapshotcontents", journal,
 		}},
 		{
 			values: "provisioner: {snapshots: false, volumeAttributesClasses: false, namespaceTokens: false, crossNamespaceSources: true}",
@@ -86,7 +90,7 @@ func TestPermissionsFollowTheFeatures(t *testing.T) {
 		},
 		{
 			values: `{journal: {mode: "off"}, leaderElection: {enabled: false}, replicas: 1}`,
-			lost:   []string{"create configmaps in storage", journal, leases},
+			lost:   []string{"create configmaps in storage", journal, read, write, leases},
 		},
 		{values: "driver: {name: CSI.Example.com}"},
 		{values: "capacity: {enabled: true}", gained: []string{capacity, "get pods in storage", "get replicasets in storage"}},
@@ -94,7 +98,7 @@ func TestPermissionsFollowTheFeatures(t *testing.T) {
 		{
 			values: "{mode: DaemonSet, capacity: {enabled: true}}",
 			gained: []string{capacity, "get pods in storage", "get,update configmaps in storage"},
-			lost:   append([]string{leases, journal, "get,list,watch nodes", "list,watch csinodes"}, attacherOnly...),
+			lost:   append([]string{leases, journal, read, "get,list,watch nodes", "list,watch csinodes"}, attacherOnly...),
 		},
 		{values: "recycler: {enabled: true}", gained: recyclerIn("storage")},
 		{values: "recycler: {enabled: true, namespace: wipe}", gained: recyclerIn("wipe")},

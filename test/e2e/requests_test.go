@@ -20,6 +20,7 @@ func TestAHealthyLifecycleMakesExactlyTheseAPIRequests(t *testing.T) {
 	// After a first lifecycle, every request of the start is over.
 	s.Lifecycle(class, node)
 	s.Until("its event", func() bool { return len(api.Requests("create", "events")) > 0 })
+	s.Until("the close of each journal's record", func() bool { return len(api.Requests("update", "configmaps")) == 4 })
 	counted := func() []proxy.Request {
 		return slices.DeleteFunc(api.Requests("", ""), func(r proxy.Request) bool { return r.Resource == "leases" || r.Verb == "watch" })
 	}
@@ -38,10 +39,10 @@ func TestAHealthyLifecycleMakesExactlyTheseAPIRequests(t *testing.T) {
 	pv := s.WaitBound(claim)
 	expectRequests("provision", "update configmaps", "create persistentvolumes", "create events", "update configmaps")
 	va := attachNow(s, pv, node)
-	expectRequests("attach", "patch volumeattachments", "patch volumeattachments/status")
+	expectRequests("attach", "update configmaps", "patch volumeattachments", "patch volumeattachments/status")
 	s.Delete(va)
 	s.WaitGone(va)
-	expectRequests("detach", "list nodes", "patch volumeattachments")
+	expectRequests("detach", "list nodes", "patch volumeattachments", "update configmaps")
 	s.Delete(claim)
 	s.WaitGone(pv)
 	expectRequests("delete", "list persistentvolumes", "list volumeattachments", "get persistentvolumes", "delete persistentvolumes", "patch persistentvolumes")

@@ -124,37 +124,6 @@ func TestADetachIsHeldByAMountThatALaggingCacheHides(t *testing.T) {
 	expectPublished(s, v.handle())
 }
 
-func TestAnAttachmentThatVanishesDuringItsPublishIsDetachedBeforeAnythingElse(t *testing.T) {
-	t.Parallel()
-	for _, next := range []string{"another node", "delete"} {
-		t.Run(next, func(t *testing.T) {
-			s := cluster.Scenario(t, publishing())
-			s.StartSidecar(quick("--timeout=5m")...)
-			claim := s.Claim("data", s.Class("fast"))
-			pv, first, second := s.WaitBound(claim), s.Node("n1", ""), s.Node("n2", "")
-			publish := s.Driver.Inject(testdriver.Fault{Method: testdriver.Publish, Times: 1, Hang: true})
-			va := s.Attachment(pv, first)
-			s.WaitHit(publish)
-			s.Erase("volumeattachments/" + va.Name)
-
-			if next == "delete" {
-				s.Delete(claim)
-				s.WaitMessage(pv, "still attached", first.Name)
-				publish.Remove()
-			} else {
-				va = s.Attachment(pv, second)
-				s.WaitMessage(pv, "still being detached", first.Name)
-				publish.Remove()
-				s.WaitAttached(va)
-				expectPublished(s, pv.Spec.CSI.VolumeHandle, harness.NodeID(second))
-				s.Delete(va, claim)
-			}
-			s.ExpectClean()
-			s.ExpectNoWarnings()
-		})
-	}
-}
-
 func TestAPodReplacedDuringItsDetachGetsANewAttachment(t *testing.T) {
 	s := cluster.Scenario(t, publishing())
 	s.StartSidecar(quick("--timeout=5m")...)

@@ -41,7 +41,7 @@ func TestACrashAtAnyStepLeaksAndLosesNothing(t *testing.T) {
 		}
 	}
 	for _, step := range []string{"open record", "CreateVolume", "create persistentvolumes", "close record", "ControllerPublishVolume",
-		"patch volumeattachments/status", "ControllerUnpublishVolume", "DeleteVolume", "delete persistentvolumes"} {
+		"open attacher record", "close attacher record", "patch volumeattachments/status", "ControllerUnpublishVolume", "DeleteVolume", "delete persistentvolumes"} {
 		if _, found := stageOf[step+" 1"]; !found {
 			t.Fatalf("a healthy lifecycle lacks the step %q; it has %v", step, stageOf)
 		}
@@ -181,7 +181,10 @@ func (r *crashRun) stages() []stage {
 			r.gate.follow(x.va.Name, volumeName(x.claim))
 			r.Create(x.va)
 		}), each(func(x *subject) { r.WaitAttached(x.va) })},
-		{each(func(x *subject) { r.Delete(x.va) }), each(func(x *subject) { r.WaitGone(x.va) })},
+		{each(func(x *subject) { r.Delete(x.va) }), func() {
+			each(func(x *subject) { r.WaitGone(x.va) })()
+			waitAttacherRecords(r.Scenario, 0)
+		}},
 		{each(func(x *subject) { r.Delete(x.claim) }), each(func(x *subject) { r.WaitGone(pvFor(x.claim)) })},
 	}
 }

@@ -40,7 +40,8 @@ type gate struct {
 	done           map[string][]string
 	counts         map[action]int
 	called, frozen map[string]bool
-	records        []string
+	// records has the names in each journal.
+	records map[string][]string
 }
 
 // newGate watches the volumes of the claims. With the zero boundary it only takes notes.
@@ -48,6 +49,7 @@ func newGate(s *harness.Scenario, api *proxy.Proxy, sidecar *harness.Sidecar, at
 	g := &gate{
 		s: s, at: at, sidecar: sidecar, size: len(claims), allCalled: make(chan struct{}),
 		volumeOf: map[string]string{}, done: map[string][]string{}, counts: map[action]int{}, called: map[string]bool{}, frozen: map[string]bool{},
+		records: map[string][]string{},
 	}
 	for _, claim := range claims {
 		g.volumeOf[claim.Name], g.volumeOf[volumeName(claim)] = volumeName(claim), volumeName(claim)
@@ -86,12 +88,15 @@ func (g *gate) actions(r proxy.Request) (actions []action) {
 	name := r.Name
 	switch object := r.Object().(type) {
 	case *corev1.ConfigMap:
-		next := g.recordsIn(object)
-		for _, volume := range slices.Concat(g.records, next) {
-			if !slices.Contains(g.records, volume) {
-				actions = append(actions, action{volume, "open record"})
-			} else if !slices.Contains(next, volume) {
-				actions = append(actions, action{volume, "close record"})
+		held, next, kind := g.records[object.Name], g.recordsIn(object), "record"
+		if object.Name == attacherJournalOf(g.s).Name {
+			kind = "attacher record"
+		}
+		for _, name := range slices.Concat(held, next) {
+			if !slices.Contains(held, name) {
+				actions = append(actions, action{g.volumeOf[name], "open " + kind})
+			} else if !slices.Contains(next, name) {
+				actions = append(actions, action{g.volumeOf[name], "close " + kind})
 			}
 		}
 		return actions
@@ -123,7 +128,7 @@ func (g *gate) written(r proxy.Request) {
 	actions := g.actions(r)
 	if journal, ok := r.Object().(*corev1.ConfigMap); ok {
 		g.mu.Lock()
-		g.records = g.recordsIn(journal)
+		g.records[journal.Name] = g.recordsIn(journal)
 		g.mu.Unlock()
 	}
 	g.note(actions...)

@@ -149,6 +149,7 @@ func expectSettled(s *harness.Scenario) {
 	s.T.Helper()
 	s.ExpectClean()
 	waitRecords(s, 0)
+	waitAttacherRecords(s, 0)
 	s.ExpectClean()
 }
 

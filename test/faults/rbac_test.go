@@ -86,14 +86,15 @@ func TestALifecycleWorksWithoutAnyOptionalPermission(t *testing.T) {
 	}
 }
 
-func TestTheJournalNeedsAccessToItsOwnConfigMapOnly(t *testing.T) {
+func TestTheJournalsNeedAccessToTheirOwnConfigMapsOnly(t *testing.T) {
 	s := cluster.Scenario(t, publishing())
 	rights := harness.OutriggerRBAC().Without("configmaps")
 	named := harness.Rule("", "configmaps", "get update")
-	named.ResourceNames = []string{journalOf(s).Name}
+	named.ResourceNames = []string{journalOf(s).Name, attacherJournalOf(s).Name}
 	rights.Namespace = append(rights.Namespace, harness.Rule("", "configmaps", "create"), named)
 	sidecar := s.NewSidecar(harness.SidecarOptions{Args: quick(), Account: s.Account(rights)}).Start()
 	sidecar.WaitMetric("outrigger_journal_enabled", 1)
+	sidecar.WaitMetric(attacherJournalUsable, 1)
 	if warnings := sidecar.LogLines("WARNING"); len(warnings) > 0 {
 		t.Errorf("want no warning, got %q", warnings)
 	}
@@ -102,4 +103,20 @@ func TestTheJournalNeedsAccessToItsOwnConfigMapOnly(t *testing.T) {
 	remove(s, claim)
 	sidecar.Start()
 	expectSettled(s)
+}
+
+func TestRulesForTheProvisionersJournalAloneAreEnoughToRequireIt(t *testing.T) {
+	s := cluster.Scenario(t, publishing())
+	rights := harness.OutriggerRBAC().Without("configmaps")
+	named := harness.Rule("", "configmaps", "get update")
+	named.ResourceNames = []string{journalOf(s).Name}
+	rights.Namespace = append(rights.Namespace, harness.Rule("", "configmaps", "create"), named)
+	sidecar := s.NewSidecar(harness.SidecarOptions{Args: []string{"--journal=required"}, Account: s.Account(rights)}).Start()
+	s.Lifecycle(s.Class("fast"), s.Node("n1", ""))
+	sidecar.WaitLog("WARNING", "no journal for the attacher", attacherJournalOf(s).Name)
+	sidecar.WaitMetric(attacherJournalUsable, 0)
+	sidecar.WaitMetric("outrigger_journal_enabled", 1)
+	if errors := sidecar.ErrorLines(); len(errors) > 0 {
+		t.Errorf("errors were logged:\n%s", strings.Join(errors, ""))
+	}
 }

@@ -2,6 +2,7 @@ package faults_test
 
 import (
 	"bytes"
+	"cmp"
 	"compress/gzip"
 	"encoding/json"
 	"fmt"
@@ -23,6 +24,10 @@ func journalOf(s *harness.Scenario) *corev1.ConfigMap {
 	return &corev1.ConfigMap{ObjectMeta: s.Meta(wellknown.JournalName(s.DriverName, ""))}
 }
 
+func attacherJournalOf(s *harness.Scenario) *corev1.ConfigMap {
+	return &corev1.ConfigMap{ObjectMeta: s.Meta(wellknown.AttacherJournalName(s.DriverName, ""))}
+}
+
 func unzip(journal *corev1.ConfigMap) ([]byte, error) {
 	reader, err := gzip.NewReader(bytes.NewReader(journal.BinaryData[recordsKey]))
 	if err != nil {
@@ -31,26 +36,35 @@ func unzip(journal *corev1.ConfigMap) ([]byte, error) {
 	return io.ReadAll(reader)
 }
 
-// recordNames returns the names of the volumes that a journal has open.
+// recordNames returns the names of the volumes, or of the attachments, that a journal has open.
 func recordNames(journal *corev1.ConfigMap) (names []string, err error) {
 	plain, err := unzip(journal)
 	if err != nil {
 		return nil, err
 	}
-	var document struct{ Records []struct{ Name string } }
+	var document struct {
+		Records []struct {
+			Name    string
+			Payload struct{ Attachment string }
+		}
+	}
 	if err := json.Unmarshal(plain, &document); err != nil {
 		return nil, fmt.Errorf("decode the journal: %w", err)
 	}
 	for _, record := range document.Records {
-		names = append(names, record.Name)
+		names = append(names, cmp.Or(record.Payload.Attachment, record.Name))
 	}
 	return names, nil
 }
 
-// openRecords is recordNames of the stored journal, if there is one.
+// openRecords is recordNames of the provisioner's stored journal, if there is one.
 func openRecords(s *harness.Scenario) []string {
 	s.T.Helper()
-	journal := journalOf(s)
+	return storedRecords(s, journalOf(s))
+}
+
+func storedRecords(s *harness.Scenario, journal *corev1.ConfigMap) []string {
+	s.T.Helper()
 	if !s.Get(journal) {
 		return nil
 	}
@@ -61,8 +75,18 @@ func openRecords(s *harness.Scenario) []string {
 
 func waitRecords(s *harness.Scenario, n int) {
 	s.T.Helper()
-	s.Eventually(fmt.Sprintf("%d open records", n), func() error {
-		if names := openRecords(s); len(names) != n {
+	waitStored(s, journalOf(s), n)
+}
+
+func waitAttacherRecords(s *harness.Scenario, n int) {
+	s.T.Helper()
+	waitStored(s, attacherJournalOf(s), n)
+}
+
+func waitStored(s *harness.Scenario, journal *corev1.ConfigMap, n int) {
+	s.T.Helper()
+	s.Eventually(fmt.Sprintf("%d open records in %s", n, journal.Name), func() error {
+		if names := storedRecords(s, journal); len(names) != n {
 			return fmt.Errorf("they are %q", names)
 		}
 		return nil

@@ -114,7 +114,7 @@ func statefulSet(r release) {
 	r.Kubectl("delete", "pvc", "--all", "--wait=false")
 	r.ExpectClean()
 	r.ExpectNoWarnings()
-	r.uninstall("configmap/"+wellknown.JournalName(r.DriverName, ""),
+	r.uninstall("configmap/"+wellknown.JournalName(r.DriverName, ""), "configmap/"+wellknown.AttacherJournalName(r.DriverName, ""),
 		"lease/"+r.lease(wellknown.RoleProvisioner).Name, "lease/"+r.lease(wellknown.RoleAttacher).Name)
 }
 

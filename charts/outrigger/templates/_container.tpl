@@ -88,8 +88,10 @@ The sidecar's container, as one item of a list. In a parent chart:
 {{- if $v.http.enabled }}
 - --http-endpoint=:{{ $v.http.port }}
 {{- end }}
-{{- if $v.provisioner.enabled }}
+{{- if or $v.provisioner.enabled $on.attacher }}
 - --journal={{ $v.journal.mode }}
+{{- end }}
+{{- if $v.provisioner.enabled }}
 {{- if not $v.provisioner.dynamic }}
 - --enable-dynamic-provisioning=false
 {{- end }}

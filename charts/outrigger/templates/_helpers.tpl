@@ -40,9 +40,10 @@ labels:
 {{- define "outrigger.features" -}}
 {{- $perNode := eq .Values.mode "DaemonSet" -}}
 perNode: {{ $perNode }}
-attacher: {{ and .Values.attacher.enabled (not $perNode) }}
+{{- $attacher := and .Values.attacher.enabled (not $perNode) }}
+attacher: {{ $attacher }}
 election: {{ and .Values.leaderElection.enabled (not $perNode) }}
-journal: {{ and .Values.provisioner.enabled (ne .Values.journal.mode "off") }}
+journal: {{ and (or .Values.provisioner.enabled $attacher) (ne .Values.journal.mode "off") }}
 ownerLevel: {{ ternary (ternary 1 2 $perNode) .Values.capacity.ownerLevel (kindIs "invalid" .Values.capacity.ownerLevel) }}
 recyclerNamespace: {{ .Values.recycler.namespace | default .Release.Namespace | quote }}
 recyclerTemplate: {{ and .Values.recycler.enabled (not (empty .Values.recycler.podTemplate)) }}

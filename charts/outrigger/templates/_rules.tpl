@@ -74,7 +74,12 @@ The rules for a ClusterRole, as items of a list. In a parent chart:
 {{- else if $on.journal -}}
   {{- /* RBAC cannot limit create by name. */ -}}
   {{- $needs = append $needs (list "" "configmaps" (list "create")) -}}
-  {{- $rules = append $rules (printf "- apiGroups: [\"\"]\n  resources: [configmaps]\n  resourceNames: [outrigger-%s]\n  verbs: [get, update]" (lower $v.driver.name)) -}}
+  {{- $named := "- apiGroups: [\"\"]\n  resources: [configmaps]\n  resourceNames: [%s%s]\n  verbs: [%s]" -}}
+  {{- if $v.provisioner.enabled -}}
+    {{- $rules = append $rules (printf $named "outrigger-" (lower $v.driver.name) "get, update") -}}
+  {{- end -}}
+  {{- /* The provisioner reads the attacher's journal, which may be another release's. */ -}}
+  {{- $rules = append $rules (printf $named "outrigger.attacher." (lower $v.driver.name) (ternary "get, update" "get" $on.attacher)) -}}
 {{- end -}}
 {{- if $v.capacity.enabled -}}
   {{- $needs = append $needs (list "storage.k8s.io" "csistoragecapacities" (concat $read (list "create" "update" "delete"))) -}}

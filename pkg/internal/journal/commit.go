@@ -19,9 +19,8 @@ import (
 
 const (
 	// A commit starts at once when the journal is idle. While requests keep coming,
-	// commits are spaced, up to maxGap, so that each carries many.
+	// commits are spaced, up to its kind's maxGap, so that each carries many.
 	minGap = 5 * time.Millisecond
-	maxGap = 160 * time.Millisecond
 	// closeDelay is how long a close waits for a commit to ride on.
 	closeDelay = time.Second
 	// retryDelay spaces attempts after a failure.
@@ -41,7 +40,7 @@ func (j *Journal) Run(ctx context.Context) {
 	var last time.Time
 	for reread := true; ; {
 		if time.Since(last) < 2*max(gap, minGap) && j.cfg.Store != nil {
-			gap = min(max(2*gap, minGap), maxGap)
+			gap = min(max(2*gap, minGap), j.cfg.Kind.traits().maxGap)
 			queue.Sleep(ctx, gap-time.Since(last))
 		} else {
 			gap = 0
@@ -120,7 +119,7 @@ func (j *Journal) commit(ctx context.Context, reread bool) {
 	if err != nil && !errors.Is(before, ErrDeposed) {
 		err = fmt.Errorf("ConfigMap %s/%s: %w", j.cfg.Namespace, j.name(), err)
 		if ctx.Err() == nil && (before == nil || before.Error() != err.Error()) {
-			klog.FromContext(ctx).Error(err, "Cannot use the journal; no volume is created until that is over")
+			klog.FromContext(ctx).Error(err, j.cfg.Kind.traits().broken)
 		}
 	}
 
@@ -194,7 +193,7 @@ func (j *Journal) swap(ctx context.Context, b batch) error {
 	}
 }
 
-func (j *Journal) name() string { return wellknown.JournalName(j.cfg.Driver, j.cfg.Node) }
+func (j *Journal) name() string { return j.cfg.Name() }
 
 func (j *Journal) load(ctx context.Context) error {
 	if j.cfg.Store == nil {
@@ -267,7 +266,7 @@ func (j *Journal) remember(cm *corev1.ConfigMap, d document) {
 func (j *Journal) blank() *corev1.ConfigMap {
 	cm := &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{
 		Name:        j.name(),
-		Labels:      map[string]string{wellknown.LabelJournal: "true"},
+		Labels:      map[string]string{wellknown.LabelJournal: j.cfg.Kind.traits().label},
 		Annotations: map[string]string{wellknown.AnnDriver: j.cfg.Driver},
 	}}
 	if j.cfg.Node != "" {

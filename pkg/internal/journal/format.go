@@ -33,14 +33,14 @@ const (
 // ErrUnreadable marks a journal that is damaged or from a later release. Such a journal is never overwritten.
 var ErrUnreadable = errors.New("the journal is unreadable")
 
-// Record stands for a volume that may exist without a PV.
+// Record stands for a volume that may exist without a PV, or be published without an attachment.
 type Record struct {
-	// Name is the volume's name in CreateVolume.
+	// Name is the volume's name in CreateVolume, or the attachment's UID.
 	Name string `json:"name"`
 	// ID tells this record from an earlier or later one of the same name.
 	ID     string    `json:"id"`
-	Class  string    `json:"class"`
-	Claim  Claim     `json:"claim"`
+	Class  string    `json:"class,omitempty"`
+	Claim  Claim     `json:"claim,omitzero"`
 	Opened time.Time `json:"opened"`
 	// Answered is set by a clean stop if the driver answered every call. Without
 	// it, whoever finds the record must assume that a call is still under way.

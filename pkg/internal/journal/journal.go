@@ -1,5 +1,5 @@
-// Package journal keeps a durable record of each volume that may exist without a
-// PV, in one ConfigMap. Commits are compare-and-swap and batched. What a record
+// Package journal keeps, in one ConfigMap, a durable record of each driver call whose
+// effect could be forgotten. Commits are compare-and-swap and batched. What a record
 // means is its owner's business.
 package journal
 
@@ -34,6 +34,7 @@ type Store interface {
 
 // Config describes one writer of a journal.
 type Config struct {
+	Kind Kind
 	// Store is nil for a journal that lives in memory only.
 	Store        Store
 	Namespace    string
@@ -50,7 +51,7 @@ type Config struct {
 	OnChange func()
 }
 
-// Term is the writer's hold on the provisioner's Lease.
+// Term is the writer's hold on its role's Lease.
 type Term struct {
 	Lease       types.UID
 	Transitions int32
@@ -133,6 +134,13 @@ func (j *Journal) Ensure(ctx context.Context, record Record) (Record, error) {
 		return Record{}, err
 	}
 	return r.record, nil
+}
+
+// Holds reports whether a record was open when the journal was last read or written.
+func (j *Journal) Holds(record Record) bool {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	return j.doc.records[record.Name].ID == record.ID
 }
 
 // Close ends a record. It becomes durable with the next commit, within about a second.

@@ -191,11 +191,13 @@ func TestWhatCannotBeReplacedIsExplained(t *testing.T) {
 
 func TestTheJournalsRuleIsAsNarrowAsTheInputAllows(t *testing.T) {
 	for name, tc := range map[string]struct{ input, driver, want, note string }{
-		"by option":        {pod(provisioner), "x.io", "resourceNames: [outrigger-x.io]", `assumes "given"`},
-		"by the arguments": {pod(provisioner, "image: d, args: [--drivername=y.io]"), "", "resourceNames: [outrigger-y.io]", ""},
-		"unknown":          {pod(provisioner), "", "[configmaps]\n    verbs: [get, update]", "Pass --driver"},
-		"on each node":     {pod(provisioner + "args: [--node-deployment]"), "x.io", "[configmaps]\n    verbs: [get, update]", "each node has its own journal"},
-		"Leases elsewhere": {pod(attacher + "args: [--leader-election, --leader-election-namespace=far]"), "", "  namespace: far\nrules:\n  - apiGroups: [coordination.k8s.io]", ""},
+		"by option":             {pod(provisioner), "x.io", "resourceNames: [outrigger-x.io]", `assumes "given"`},
+		"an attacher's":         {pod(attacher), "x.io", "resourceNames: [outrigger.attacher.x.io]\n    verbs: [get, update]", ""},
+		"read by a provisioner": {pod(provisioner), "x.io", "resourceNames: [outrigger.attacher.x.io]\n    verbs: [get]\n", ""},
+		"by the arguments":      {pod(provisioner, "image: d, args: [--drivername=y.io]"), "", "resourceNames: [outrigger-y.io]", ""},
+		"unknown":               {pod(provisioner), "", "[configmaps]\n    verbs: [get, update]", "Pass --driver"},
+		"on each node":          {pod(provisioner + "args: [--node-deployment]"), "x.io", "[configmaps]\n    verbs: [get, update]", "each node has its own journal"},
+		"Leases elsewhere":      {pod(attacher + "args: [--leader-election, --leader-election-namespace=far]"), "", "  namespace: far\nrules:\n  - apiGroups: [coordination.k8s.io]", ""},
 	} {
 		t.Run(name, func(t *testing.T) {
 			opts := options()

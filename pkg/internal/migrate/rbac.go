@@ -57,9 +57,10 @@ func (x *access) wanted(w *workload) map[string][]rbacv1.PolicyRule {
 	for _, s := range w.replaced {
 		if s.provisions() {
 			add("", rule("", "persistentvolumes", "patch"), rule("", "namespaces", "get"), rule("storage.k8s.io", "volumeattributesclasses", "get"))
-			add(s.ownNamespace(), rule("", "configmaps", "create"), rule("", "configmaps", "get update", x.journals(w, s)...))
+			add(s.ownNamespace(), rule("", "configmaps", "create"), rule("", "configmaps", "get update", x.journals(w, s, wellknown.JournalName)...))
 		} else {
 			add("", rule("", "nodes", "get list watch"))
+			add(s.ownNamespace(), rule("", "configmaps", "create"), rule("", "configmaps", "get update", x.journals(w, s, wellknown.AttacherJournalName)...))
 		}
 		if s.enabled("leader-election") && !strings.Contains(s.leaseNamespace(), "$(") {
 			add(s.leaseNamespace(), rule("coordination.k8s.io", "leases", "get list watch create update"))
@@ -68,30 +69,36 @@ func (x *access) wanted(w *workload) map[string][]rbacv1.PolicyRule {
 			w.notef("%s has a kubeconfig, so grant the added roles to that file's user too.", s.name)
 		}
 	}
+	// Last, so that it is left out where an attacher's rule covers it.
+	for _, s := range w.replaced {
+		if s.provisions() {
+			add(s.ownNamespace(), rule("", "configmaps", "get", x.journals(w, s, wellknown.AttacherJournalName)...))
+		}
+	}
 	return rules
 }
 
 var driverFlag = regexp.MustCompile(`^--?(?:csi-)?driver-?name=([\w.-]+)$`)
 
-// journals names the ConfigMaps that a provisioner may write. None means any.
-func (x *access) journals(w *workload, s *sidecar) []string {
+// journals names the ConfigMaps that one role's journal may be. None means any.
+func (x *access) journals(w *workload, s *sidecar, name func(driver, node string) string) []string {
 	if s.enabled("node-deployment") {
 		w.notef("each node has its own journal, so the added Role covers every ConfigMap in namespace %s.", s.ownNamespace())
 		return nil
 	}
 	if x.opts.Driver != "" {
-		return []string{wellknown.JournalName(x.opts.Driver, "")}
+		return []string{name(x.opts.Driver, "")}
 	}
 	var names []string
 	for _, o := range x.objects {
 		if o.kind() == "CSIDriver" {
-			names = append(names, wellknown.JournalName(o.name(), ""))
+			names = append(names, name(o.name(), ""))
 		}
 	}
 	for _, c := range manifest.Items(w.pod, "spec", "containers") {
 		for _, word := range words(c) {
 			if match := driverFlag.FindStringSubmatch(manifest.Text(word)); match != nil {
-				names = append(names, wellknown.JournalName(match[1], ""))
+				names = append(names, name(match[1], ""))
 			}
 		}
 	}

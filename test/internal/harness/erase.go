@@ -3,6 +3,7 @@ package harness
 import (
 	"bytes"
 	"encoding/json"
+	"fmt"
 	"net/http"
 )
 
@@ -10,14 +11,26 @@ import (
 // when a delete races with the adding of a finalizer. The key is such as "volumeattachments/NAME".
 func (s *Scenario) Erase(key string) {
 	s.T.Helper()
+	s.Must(s.TryErase(key))
+}
+
+// TryErase is Erase for a caller that must not fail the test.
+func (s *Scenario) TryErase(key string) error {
 	request, err := json.Marshal(map[string][]byte{"key": []byte("/registry/" + key)})
-	s.Must(err)
+	if err != nil {
+		return err
+	}
 	response, err := http.Post("http://"+s.Cluster.etcd+"/v3/kv/deleterange", "application/json", bytes.NewReader(request))
-	s.Must(err)
+	if err != nil {
+		return err
+	}
 	defer response.Body.Close()
 	var reply struct{ Deleted string }
-	s.Must(json.NewDecoder(response.Body).Decode(&reply))
-	if reply.Deleted != "1" {
-		s.T.Fatalf("etcd did not delete %s: %s", key, response.Status)
+	if err := json.NewDecoder(response.Body).Decode(&reply); err != nil {
+		return err
 	}
+	if reply.Deleted != "1" {
+		return fmt.Errorf("etcd did not delete %s: %s", key, response.Status)
+	}
+	return nil
 }

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
+	"golang.org/x/sync/errgroup"
 	corev1 "k8s.io/api/core/v1"
 	storagev1 "k8s.io/api/storage/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -39,7 +40,8 @@ func (c *controller) attach(ctx context.Context, va *storagev1.VolumeAttachment)
 	if left := c.lateUnpublish.Left(c.pair(va)); left > 0 {
 		return report.Waitf("an earlier detach timed out and could still land, so attaching waits for --late-call-wait").After(left)
 	}
-	if err := c.awaitVanished(request.VolumeId); err != nil {
+	p := v.publication(va, request.NodeId)
+	if err := c.awaitVanished(p); err != nil {
 		return err
 	}
 	if err := c.Driver.Ready(); err != nil {
@@ -50,8 +52,12 @@ func (c *controller) attach(ctx context.Context, va *storagev1.VolumeAttachment)
 		return err
 	}
 	defer release()
-	if va, err = c.record(ctx, va, v, request.NodeId); err != nil || !c.needsAttach(va) {
+	if va, err = c.record(ctx, va, v, p); err != nil || !c.needsAttach(va) {
 		return cluster.IgnoreNotFound(err)
+	}
+	// Again, because a new leader may only now have read the journal.
+	if err := c.awaitVanished(p); err != nil {
+		return err
 	}
 
 	publishContext, err := c.Driver.Publish(ctx, request, v.migrated)
@@ -70,6 +76,7 @@ func (c *controller) markAttached(ctx context.Context, va *storagev1.VolumeAttac
 	}
 	repaired := c.lost.Get(va.UID)
 	c.lost.Delete(va.UID)
+	c.journaled.Delete(va.UID)
 	c.succeeded(ctx, attaching, va, repaired || va.Status.AttachError != nil)
 	return nil
 }
@@ -143,6 +150,15 @@ func (c *controller) publishRequest(ctx context.Context, va *storagev1.VolumeAtt
 	return request, err
 }
 
+func (v volume) publication(va *storagev1.VolumeAttachment, nodeID string) publication {
+	p := publicationOf(va)
+	p.NodeID, p.Handle, p.Secret = nodeID, v.spec.CSI.VolumeHandle, ""
+	if ref := v.spec.CSI.ControllerPublishSecretRef; ref != nil {
+		p.Secret = cluster.Key(ref.Namespace, ref.Name)
+	}
+	return p
+}
+
 func (v volume) topic() string {
 	if v.pv == nil {
 		return ""
@@ -182,9 +198,9 @@ func (c *controller) publishSlot(ctx context.Context, va *storagev1.VolumeAttach
 
 // record puts the finalizers and all that a detach needs in place, and returns the attachment as
 // the API server has it now, or nil if it is gone. From here on the volume counts as possibly attached.
-func (c *controller) record(ctx context.Context, va *storagev1.VolumeAttachment, v volume, nodeID string) (*storagev1.VolumeAttachment, error) {
+func (c *controller) record(ctx context.Context, va *storagev1.VolumeAttachment, v volume, p publication) (*storagev1.VolumeAttachment, error) {
 	held := slices.Contains(va.Finalizers, c.finalizer)
-	if old := va.Annotations[wellknown.AnnNodeID]; held && old != "" && old != nodeID {
+	if old := va.Annotations[wellknown.AnnNodeID]; held && old != "" && old != p.NodeID {
 		// Once the old ID is overwritten, nothing could undo a publish to it.
 		if err := c.unpublish(ctx, va); err != nil {
 			return nil, fmt.Errorf("the node's ID was %s, and the volume must be detached from that first: %w", old, err)
@@ -195,27 +211,31 @@ func (c *controller) record(ctx context.Context, va *storagev1.VolumeAttachment,
 			return nil, errors.New("cannot add the finalizer to the PV: " + err.Error())
 		}
 	}
-	annotations := map[string]*string{wellknown.AnnNodeID: &nodeID, wellknown.AnnVolumeHandle: &v.spec.CSI.VolumeHandle, wellknown.AnnPublishSecret: nil}
-	if ref := v.spec.CSI.ControllerPublishSecretRef; ref != nil {
-		key := cluster.Key(ref.Namespace, ref.Name)
-		annotations[wellknown.AnnPublishSecret] = &key
+	// A crash must not lose an attachment that vanishes, and the two writes can share one wait.
+	var journaling errgroup.Group
+	if _, open := c.ledger.get(va.UID); open || !held || !va.Status.Attached && !c.journaled.Get(va.UID) {
+		journaling.Go(func() error { return c.ledger.open(ctx, va.UID, p) })
 	}
 	// Sent on retries too, when it changes nothing: it proves that the attachment is still wanted.
-	patched, err := c.Cluster.PatchAttachment(ctx, va, cluster.Metadata{AddFinalizers: []string{c.finalizer}, Annotations: annotations})
-	if err != nil {
-		return nil, c.unlessChanged(ctx, va, err)
-	}
-	if !held {
+	patched, err := c.Cluster.PatchAttachment(ctx, va, cluster.Metadata{AddFinalizers: []string{c.finalizer}, Annotations: p.annotations()})
+	if !held && err == nil {
 		c.recorded.Set(va.UID, true)
 	}
+	journalErr := journaling.Wait()
+	if c.journaled.Set(va.UID, journalErr == nil); !held {
+		c.ledger.touch(va.UID)
+	}
 	// In this order: an attachment that vanishes either is seen to be gone here, or is seen to be recorded.
-	if cached := c.Cluster.Attachments.Get(va.Name); cached == nil || cached.UID != va.UID {
-		if c.lookup(vanishedKey(va)) == nil {
-			c.recorded.Delete(va.UID)
+	if !c.alive(va.Name, va.UID) {
+		if c.journaled.Delete(va.UID); !held && !c.vanished(va.UID) {
+			c.forget(va) // nothing was published
 		}
 		return nil, nil
 	}
-	return patched, nil
+	if err != nil {
+		return nil, c.unlessChanged(ctx, va, err)
+	}
+	return patched, journalErr
 }
 
 // unlessChanged returns err, unless it only means that the attachment was deleted or replaced meanwhile.

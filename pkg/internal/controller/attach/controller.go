@@ -15,6 +15,7 @@ import (
 
 	"github.com/csi-outrigger/outrigger/pkg/internal/cluster"
 	"github.com/csi-outrigger/outrigger/pkg/internal/driver"
+	"github.com/csi-outrigger/outrigger/pkg/internal/journal"
 	"github.com/csi-outrigger/outrigger/pkg/internal/queue"
 	"github.com/csi-outrigger/outrigger/pkg/internal/report"
 	"github.com/csi-outrigger/outrigger/pkg/internal/translate"
@@ -35,6 +36,7 @@ type Options struct {
 	ReconcileSync    time.Duration
 	MaxEntries       int32
 	MaxRepairs       int
+	GiveUpAfter      time.Duration
 }
 
 // Config is all that one term of the attacher needs.
@@ -44,11 +46,17 @@ type Config struct {
 	Driver  driver.Client
 	Report  report.Config
 	Queues  *queue.Metrics
+	// Journal has no Store if the attacher keeps none. Otherwise Lookout and Metrics are set.
+	Journal journal.Config
+	Lookout *Lookout
+	Metrics *Metrics
 	// Vacant is since when no other process has attached.
 	Vacant time.Time
 }
 
 // Topics that wake keys.
+const topicJournal = "journal"
+
 func topicNode(name string) string   { return "node/" + name }
 func topicMounts(node string) string { return "mounts/" + node }
 func topicVolume(name string) string { return "volume/" + name }
@@ -70,6 +78,11 @@ type controller struct {
 
 	// recorded marks the attachments that this term began, so that it knows of every call made for them.
 	recorded queue.Map[types.UID, bool]
+	// journaled marks those of them that need no further record, until they are attached.
+	journaled queue.Map[types.UID, bool]
+	ledger    ledger
+	// failures counts the failed detaches of vanished attachments.
+	failures queue.Map[types.UID, int]
 	// unpublished marks the attachments that wait for their second unpublish.
 	unpublished queue.Map[types.UID, bool]
 	// lost marks the attachments that the backend has dropped.
@@ -79,16 +92,13 @@ type controller struct {
 	publishing map[string]int // by node
 }
 
-// Run attaches and detaches until intake ends. Running calls get until work ends.
-func Run(intake, work context.Context, cfg Config) {
+// Run attaches and detaches until intake ends. Running calls get until work ends; the
+// journal is then flushed, unless held has ended too.
+func Run(intake, work, held context.Context, cfg Config) {
 	c := newController(cfg)
-	defer func() {
-		for _, va := range c.Cluster.Vanished.Snapshot() {
-			klog.FromContext(work).Error(nil, "Stopping before a vanished attachment is detached; check the backend", "handle", c.Cluster.AttachmentHandle(va), "node", va.Spec.NodeName)
-			c.dropVanished(va)
-		}
-	}()
+	defer c.abandonVanished(work)
 	defer c.watch()()
+	defer c.runJournal(held)()
 	// A standby's caches must show all that the last leader did.
 	var caches sync.WaitGroup
 	caches.Go(func() { c.Cluster.Attachments.CatchUp(intake, c.Vacant) })

@@ -6,6 +6,7 @@ import (
 	"strings"
 	"time"
 
+	"google.golang.org/grpc/codes"
 	corev1 "k8s.io/api/core/v1"
 	storagev1 "k8s.io/api/storage/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -18,6 +19,9 @@ import (
 
 // detach unpublishes a deleted attachment, attached or not, and only then lets it go.
 func (c *controller) detach(ctx context.Context, va *storagev1.VolumeAttachment) error {
+	if c.vanished(va.UID) {
+		return c.detachVanished(ctx, va)
+	}
 	if c.Driver.Capabilities.Publish && !c.sharedWithTwin(va) {
 		if !c.recorded.Get(va.UID) {
 			// Another process began it, and may have ended it too and attached a namesake.
@@ -33,11 +37,7 @@ func (c *controller) detach(ctx context.Context, va *storagev1.VolumeAttachment)
 			return err
 		}
 	}
-
-	if c.dropVanished(va) {
-		c.succeeded(ctx, detaching, va, false)
-		return nil
-	}
+	c.ledger.close(va.UID)
 
 	// The finalizer first: an attachment that still had it and said "not attached"
 	// would look like a publish in doubt, and be unpublished again.
@@ -54,9 +54,11 @@ func (c *controller) detach(ctx context.Context, va *storagev1.VolumeAttachment)
 
 // sharedWithTwin reports whether another attachment needs the same volume on the same node.
 func (c *controller) sharedWithTwin(va *storagev1.VolumeAttachment) bool {
-	return slices.ContainsFunc(c.Cluster.Attachments.Find(cluster.OfHandle(c.Cluster.AttachmentHandle(va))), func(other *storagev1.VolumeAttachment) bool {
-		return other.UID != va.UID && other.Spec.NodeName == va.Spec.NodeName && other.DeletionTimestamp == nil &&
-			slices.Contains(other.Finalizers, c.finalizer) && other.Annotations[wellknown.AnnNodeID] == va.Annotations[wellknown.AnnNodeID]
+	nodeID := va.Annotations[wellknown.AnnNodeID]
+	return slices.ContainsFunc(c.Cluster.AttachmentsOf(c.Cluster.AttachmentHandle(va)), func(other *storagev1.VolumeAttachment) bool {
+		// A record can be older than a node's name. The driver knows a node by its ID alone.
+		sameNode := other.Annotations[wellknown.AnnNodeID] == nodeID && (other.Spec.NodeName == va.Spec.NodeName || c.vanished(va.UID))
+		return other.UID != va.UID && sameNode && other.DeletionTimestamp == nil && slices.Contains(other.Finalizers, c.finalizer)
 	})
 }
 
@@ -115,7 +117,8 @@ func (c *controller) unpublish(ctx context.Context, va *storagev1.VolumeAttachme
 		if driver.OutcomeOf(err) == driver.InDoubt {
 			c.lateUnpublish.Extend(pair, time.Now().Add(c.LateCallWait))
 		}
-		if err != nil {
+		// A vanished attachment has no finalizer that an administrator could remove after a NotFound.
+		if err != nil && (driver.CodeOf(err) != codes.NotFound || !c.vanished(va.UID)) {
 			return unpublishProblem(va, err).Poll(c.Cluster.Secrets.Changed(t.secret, secrets)...)
 		}
 	}
@@ -130,7 +133,7 @@ func (c *controller) unpublish(ctx context.Context, va *storagev1.VolumeAttachme
 // checkUnmounted holds a detach while a healthy node has the volume mounted.
 func (c *controller) checkUnmounted(ctx context.Context, va *storagev1.VolumeAttachment, handle string) error {
 	name := va.Spec.NodeName
-	if c.Cluster.Nodes == nil || !c.mounted(ctx, name, handle, c.detaching.Due(va.Name)) {
+	if c.Cluster.Nodes == nil || !c.mounted(ctx, name, handle, c.detaching.Due(c.keyOf(va))) {
 		return nil
 	}
 	return report.Waitf("the node is Ready and still has the volume mounted").On(topicMounts(name)).

@@ -62,7 +62,7 @@ func (c *controller) report(ctx context.Context, d direction, name string, err e
 	c.reporter.Report(ctx, report.Subject{
 		Key: d.subject(name), Objects: c.objects(va), Volume: ptr.Deref(va.Spec.Source.PersistentVolumeName, ""), Failed: w.failed, Waiting: w.waiting,
 	}, shown, retry)
-	if !report.IsFailure(err) {
+	if !report.IsFailure(err) || c.vanished(va.UID) {
 		return
 	}
 
@@ -80,7 +80,7 @@ func (c *controller) report(ctx context.Context, d direction, name string, err e
 func (c *controller) succeeded(ctx context.Context, d direction, va *storagev1.VolumeAttachment, troubled bool) {
 	w := d.words()
 	klog.FromContext(ctx).Info(w.done, "attachment", va.Name, "pv", ptr.Deref(va.Spec.Source.PersistentVolumeName, ""), "node", va.Spec.NodeName)
-	if c.reporter.Resolve(d.subject(va.Name)) || troubled {
+	if c.reporter.Resolve(d.subject(c.keyOf(va))) || troubled {
 		for _, object := range c.objects(va) {
 			c.reporter.Normal(object, w.succeeded, fmt.Sprintf("%s the volume %s node %s.", w.done, w.preposition, va.Spec.NodeName))
 		}

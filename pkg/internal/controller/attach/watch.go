@@ -76,7 +76,10 @@ func (c *controller) attachmentChanged(old, now *storagev1.VolumeAttachment) {
 
 // forget drops what is remembered of an attachment that is over, and wakes what waited for that.
 func (c *controller) forget(old *storagev1.VolumeAttachment) {
+	c.ledger.close(old.UID)
 	c.recorded.Delete(old.UID)
+	c.journaled.Delete(old.UID)
+	c.failures.Delete(old.UID)
 	c.unpublished.Delete(old.UID)
 	c.lost.Delete(old.UID)
 	c.attaching.Signal(topicHandle(c.Cluster.AttachmentHandle(old)))

@@ -56,6 +56,8 @@ type Config struct {
 	Metrics *Metrics
 	// Vacant is since when no other process has provisioned.
 	Vacant time.Time
+	// Stray, if set, returns a node on which a volume may be published with no attachment to show it, as of t or later.
+	Stray func(ctx context.Context, handle string, t time.Time) (node string, err error)
 	// OnExhausted, if set, hears of each class whose backend is out of space.
 	OnExhausted func(class string)
 }

@@ -18,6 +18,7 @@ import (
 	"github.com/csi-outrigger/outrigger/pkg/internal/cluster"
 	"github.com/csi-outrigger/outrigger/pkg/internal/driver"
 	"github.com/csi-outrigger/outrigger/pkg/internal/journal"
+	"github.com/csi-outrigger/outrigger/pkg/internal/queue"
 	"github.com/csi-outrigger/outrigger/pkg/internal/report"
 	"github.com/csi-outrigger/outrigger/pkg/internal/translate"
 	"github.com/csi-outrigger/outrigger/pkg/wellknown"
@@ -95,6 +96,9 @@ func (c *controller) confirm(ctx context.Context, pv *corev1.PersistentVolume, h
 	if err := checks.Wait(); err != nil {
 		return err
 	}
+	if err := c.checkStray(ctx, handle, since); err != nil {
+		return err
+	}
 	live, err := c.Cluster.Client.CoreV1().PersistentVolumes().Get(ctx, pv.Name, metav1.GetOptions{})
 	if apierrors.IsNotFound(err) || err == nil && (live.UID != pv.UID || reclaimStateOf(live) != reclaimStateOf(pv) || c.pending(live) != taskDelete) {
 		return report.Quietf("the PV has changed")
@@ -120,6 +124,27 @@ func (c *controller) fresh(ctx context.Context, t time.Time) error {
 	return err
 }
 
+// checkStray holds a deletion while the attacher, in whichever process, has yet to detach an attachment that is gone.
+func (c *controller) checkStray(ctx context.Context, handle string, since time.Time) error {
+	if c.Stray == nil {
+		return nil
+	}
+	node, err := c.Stray(ctx, handle, since)
+	if err != nil {
+		return report.Waitf("the volume is kept until the attacher's journal can be read: %w", err).Costly()
+	}
+	if node == "" {
+		return nil
+	}
+	return report.Waitf("the volume may still be attached to node %s; it is deleted as soon as the attacher has settled that", node).
+		Hint("If this lasts, check that an Outrigger runs as the attacher; otherwise the wait ends after --journal-give-up-after").
+		Poll(queue.Probe{Topic: "stray/" + handle, Ready: func(ctx context.Context) bool {
+			// The probes of one round share a read.
+			node, err := c.Stray(ctx, handle, time.Now().Add(-time.Second/2))
+			return node == "" && err == nil
+		}})
+}
+
 // referenced reports whether a cached PV or attachment names a volume.
 func (c *controller) referenced(handle string) bool {
 	return len(c.Cluster.Volumes.Find(cluster.OfHandle(handle)))+len(c.Cluster.Attachments.Find(cluster.OfHandle(handle))) > 0
@@ -128,7 +153,12 @@ func (c *controller) referenced(handle string) bool {
 // obstacle returns what the deletion of a PV's volume has to wait for, going by the caches.
 func (c *controller) obstacle(pv *corev1.PersistentVolume, handle string) error {
 	if attachments := c.Cluster.AttachmentsOf(handle); len(attachments) > 0 {
-		return report.Waitf("the volume is still attached to node %s; it is deleted as soon as it is detached", nodeNames(attachments)).On(topicHandle(handle))
+		wait := report.Waitf("the volume is still attached to node %s; it is deleted as soon as it is detached", nodeNames(attachments)).On(topicHandle(handle))
+		if c.Cluster.Attachments.Get(attachments[0].Name) == nil {
+			// No watch tells of the end of a vanished attachment.
+			return wait.Poll(queue.Probe{Topic: topicHandle(handle), Ready: func(context.Context) bool { return len(c.Cluster.AttachmentsOf(handle)) == 0 }})
+		}
+		return wait
 	}
 	for _, twin := range c.Cluster.Volumes.Find(cluster.OfHandle(handle)) {
 		if twin.UID != pv.UID && !c.doomed(twin) {

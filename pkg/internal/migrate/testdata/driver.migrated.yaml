@@ -113,6 +113,10 @@ rules:
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
     verbs: [get, list, watch, create, update]
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [outrigger.attacher.disk.example.com]
+    verbs: [get, update]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

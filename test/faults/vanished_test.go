@@ -1,13 +1,16 @@
 package faults_test
 
 import (
+	"fmt"
 	"net/http"
+	"slices"
 	"testing"
 	"time"
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
 	"google.golang.org/grpc/codes"
 	corev1 "k8s.io/api/core/v1"
+	storagev1 "k8s.io/api/storage/v1"
 
 	"github.com/csi-outrigger/outrigger/pkg/wellknown"
 	"github.com/csi-outrigger/outrigger/test/internal/harness"
@@ -276,6 +279,24 @@ func TestARecordClosesOnlyOnceItsAttachmentIsKnownToHaveLasted(t *testing.T) {
 	expectPublished(s, volumes[1].handle(), harness.NodeID(volumes[1].node))
 	expectCalls(s, testdriver.Unpublish, 1)
 	sidecar.WaitMetric(attacherJournalUsable, 1)
+}
+
+func TestABurstOfAttachesLeavesFewRecordsOpen(t *testing.T) {
+	const room = 50
+	s := cluster.Scenario(t, publishing())
+	s.StartSidecar()
+	node := s.Node("n1", "")
+	attach := func(i int) *storagev1.VolumeAttachment { return s.Attachment(s.PV(fmt.Sprint("static-", i)), node) }
+	first := attach(0)
+	s.WaitAttached(first)
+	for i := range room + 5 {
+		attach(i + 1)
+	}
+	s.WaitCalls(testdriver.Publish, room+6)
+	s.Until("the oldest records to close, and no others", func() bool {
+		open := storedRecords(s, attacherJournalOf(s))
+		return len(open) == room && !slices.Contains(open, first.Name)
+	})
 }
 
 func attacherCommit(s *harness.Scenario) func(proxy.Request) bool {

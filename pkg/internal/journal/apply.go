@@ -85,13 +85,13 @@ func (j *Journal) admit(d document, adding []*request) (document, []byte, error)
 		}
 		all.records[r.record.Name] = r.record
 	}
-	data, fullness, err := j.encoder.encode(all)
+	data, fullness, err := encode(all)
 	if err != nil || fullness <= 0.5 || len(adding) == 0 {
 		return all, data, err
 	}
 
 	// Compressing once per record would take seconds, so each is charged its plain size.
-	if _, fullness, err = j.encoder.encode(d); err != nil {
+	if _, fullness, err = encode(d); err != nil {
 		return d, nil, err
 	}
 	usage := weigh(d)
@@ -109,7 +109,7 @@ func (j *Journal) admit(d document, adding []*request) (document, []byte, error)
 			d.records[r.record.Name] = r.record
 		}
 	}
-	data, _, err = j.encoder.encode(d)
+	data, _, err = encode(d)
 	return d, data, err
 }
 

@@ -11,6 +11,7 @@ import (
 	"io"
 	"maps"
 	"slices"
+	"sync"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
@@ -114,13 +115,14 @@ type storedRecord struct {
 	PartKeys []string `json:"parts,omitempty"`
 }
 
-// encoder reuses its compressor, which is large.
-type encoder struct {
-	zip *gzip.Writer
-}
+// compressors are large, so the journals share them.
+var compressors = sync.Pool{New: func() any {
+	zip, _ := gzip.NewWriterLevel(nil, gzip.BestSpeed) // fails only for a bad level
+	return zip
+}}
 
 // encode returns the compressed document, and how full it is: 1 is the limit.
-func (e *encoder) encode(d document) (data []byte, fullness float64, err error) {
+func encode(d document) (data []byte, fullness float64, err error) {
 	stored := storedDocument{header: d.header, Records: []storedRecord{}, Parts: map[string]json.RawMessage{}}
 	keys := map[string]string{}
 	for _, record := range d.sorted() {
@@ -141,14 +143,13 @@ func (e *encoder) encode(d document) (data []byte, fullness float64, err error) 
 		return nil, 0, err
 	}
 	var out bytes.Buffer
-	if e.zip == nil {
-		e.zip, _ = gzip.NewWriterLevel(&out, gzip.BestSpeed) // fails only for a bad level
-	}
-	e.zip.Reset(&out)
-	if _, err := e.zip.Write(plain); err != nil {
+	zip := compressors.Get().(*gzip.Writer)
+	defer compressors.Put(zip)
+	zip.Reset(&out)
+	if _, err := zip.Write(plain); err != nil {
 		return nil, 0, err
 	}
-	if err := e.zip.Close(); err != nil {
+	if err := zip.Close(); err != nil {
 		return nil, 0, err
 	}
 	// A tenth is left for the marks that are added to records which are already open.

@@ -60,7 +60,7 @@ func TestASharedPartIsStoredOnce(t *testing.T) {
 		record.ID = record.Name
 		d.records[record.Name] = record
 	}
-	data, _, err := new(encoder).encode(d)
+	data, _, err := encode(d)
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -93,7 +93,6 @@ func FuzzDecode(f *testing.F) {
 	f.Add(stored, false)
 	f.Add(plain, true)
 	f.Add([]byte(`{"records":[]}`), true)
-	var e encoder
 	f.Fuzz(func(t *testing.T, data []byte, compress bool) {
 		if compress {
 			data = zipped(data)
@@ -102,7 +101,7 @@ func FuzzDecode(f *testing.F) {
 		if err != nil {
 			return
 		}
-		again, _, err := e.encode(first)
+		again, _, err := encode(first)
 		if err != nil {
 			t.Fatalf("cannot write what was read: %v", err)
 		}

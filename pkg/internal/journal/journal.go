@@ -71,8 +71,7 @@ type Journal struct {
 	started  bool              // whether this writer's first commit is known to have happened
 	epoch    int64
 	answered map[string]bool // by record ID, the marks that the first commit cleared
-	encoder  encoder
-	other    time.Time // when another writer was last seen
+	other    time.Time       // when another writer was last seen
 
 	mu        sync.Mutex
 	doc       document // as last read or written

@@ -213,7 +213,9 @@ func (c *controller) record(ctx context.Context, va *storagev1.VolumeAttachment,
 	}
 	// A crash must not lose an attachment that vanishes, and the two writes can share one wait.
 	var journaling errgroup.Group
-	if _, open := c.ledger.get(va.UID); open || !held || !va.Status.Attached && !c.journaled.Get(va.UID) {
+	e, open := c.ledger.get(va.UID)
+	exposed := !held || open && e.publication != p || !open && !va.Status.Attached && !c.journaled.Get(va.UID)
+	if exposed {
 		journaling.Go(func() error { return c.ledger.open(ctx, va.UID, p) })
 	}
 	// Sent on retries too, when it changes nothing: it proves that the attachment is still wanted.
@@ -222,8 +224,8 @@ func (c *controller) record(ctx context.Context, va *storagev1.VolumeAttachment,
 		c.recorded.Set(va.UID, true)
 	}
 	journalErr := journaling.Wait()
-	if c.journaled.Set(va.UID, journalErr == nil); !held {
-		c.ledger.touch(va.UID)
+	if c.journaled.Set(va.UID, journalErr == nil); exposed {
+		c.ledger.pin(va.UID, false)
 	}
 	// In this order: an attachment that vanishes either is seen to be gone here, or is seen to be recorded.
 	if !c.alive(va.Name, va.UID) {

@@ -24,7 +24,8 @@ func (c *controller) runJournal(held context.Context) (stop func()) {
 	cfg.OnForeign, cfg.OnChange = c.adopt, func() { c.attaching.Signal(topicJournal) }
 	cfg.Validate = func(record journal.Record) error { _, err := decodeRecord(record); return err }
 	j := journal.New(cfg)
-	c.ledger.journal = j
+	// A delete outlives its record only if five rounds of later attaches pass it, and a busy API server slows those too.
+	c.ledger.journal, c.ledger.room, c.ledger.crowded = j, 5*max(c.Workers, 10), make(chan struct{}, 1)
 	c.Metrics.journal.Store(j)
 
 	background, cancel := context.WithCancel(held)
@@ -37,7 +38,15 @@ func (c *controller) runJournal(held context.Context) (stop func()) {
 			}
 		}
 		defer c.Lookout.lead()()
-		queue.Every(background, sweepPeriod, func() { c.sweep(background) })
+		for {
+			select {
+			case <-background.Done():
+				return
+			case <-c.ledger.crowded:
+			case <-time.After(sweepPeriod):
+			}
+			c.sweep(background)
+		}
 	})
 	return func() {
 		if held.Err() == nil {

@@ -20,8 +20,6 @@ const (
 	// exposure is how long after it got its finalizer an attachment can vanish:
 	// the API server gives up on a delete after 34 s.
 	exposure = 35 * time.Second
-	// maxExposed bounds the records of live attachments, and so the size of each commit of a burst.
-	maxExposed = 200
 	// patience is how long attaches wait for a journal that fails. Pods that cannot
 	// start are worse than the rare volume that the journal would have saved.
 	patience = 10 * time.Second
@@ -37,12 +35,18 @@ type entry struct {
 	since time.Time
 	// inherited says that another process opened it.
 	inherited bool
+	// pinned keeps it open while its finalizer is on its way.
+	pinned bool
 }
 
 // ledger holds the open records of the attacher's journal, by their attachments' UIDs.
 // Without a journal it stays empty.
 type ledger struct {
 	journal *journal.Journal
+	// room bounds the records of live attachments, and so the size of each commit of a burst.
+	room int
+	// crowded hears when there are more.
+	crowded chan struct{}
 
 	mu      sync.Mutex
 	entries map[types.UID]entry
@@ -65,21 +69,27 @@ func (l *ledger) put(e entry) {
 		l.entries = map[types.UID]entry{}
 	}
 	e.since = time.Now()
-	l.entries[types.UID(e.record.Name)] = e
+	if l.entries[types.UID(e.record.Name)] = e; len(l.entries) > l.room {
+		select {
+		case l.crowded <- struct{}{}:
+		default:
+		}
+	}
 }
 
-// touch starts an open record's exposure anew.
-func (l *ledger) touch(uid types.UID) {
+// pin holds a record open, or with false lets it go and starts its exposure anew.
+func (l *ledger) pin(uid types.UID, pinned bool) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if e, open := l.entries[uid]; open {
-		e.since = time.Now()
+		e.since, e.pinned = time.Now(), pinned
 		l.entries[uid] = e
 	}
 }
 
-// open returns nil once a record of p is durable, or when it is better to go on without one.
+// open returns nil once a pinned record of p is durable, or when it is better to go on without one.
 func (l *ledger) open(ctx context.Context, uid types.UID, p publication) error {
+	l.pin(uid, true)
 	old, open := l.get(uid)
 	if l.journal == nil || open && old.publication == p {
 		return nil
@@ -97,7 +107,7 @@ func (l *ledger) open(ctx context.Context, uid types.UID, p publication) error {
 	}
 	l.noteOutcome(start, err)
 	if err == nil {
-		l.put(entry{publication: p, record: record})
+		l.put(entry{publication: p, record: record, pinned: true})
 		return nil
 	}
 	left := l.patienceLeft()
@@ -141,9 +151,9 @@ func (l *ledger) close(uid types.UID) {
 func (l *ledger) expired(now time.Time, keep func(types.UID) bool) []types.UID {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	uids := slices.DeleteFunc(slices.Collect(maps.Keys(l.entries)), keep)
+	uids := slices.DeleteFunc(slices.Collect(maps.Keys(l.entries)), func(uid types.UID) bool { return l.entries[uid].pinned || keep(uid) })
 	slices.SortFunc(uids, func(a, b types.UID) int { return l.entries[a].since.Compare(l.entries[b].since) })
-	n := max(0, len(uids)-maxExposed)
+	n := max(0, len(uids)-l.room)
 	for n < len(uids) && now.Sub(l.entries[uids[n]].since) >= exposure {
 		n++
 	}

@@ -62,10 +62,10 @@ func (c *controller) keepIfVanished(last *storagev1.VolumeAttachment) bool {
 	switch {
 	case last.DeletionTimestamp != nil:
 		return false
-	case slices.Contains(last.Finalizers, c.finalizer) && c.recorded.Get(last.UID):
+	case slices.Contains(last.Finalizers, c.finalizer) && publicationOf(last).Handle != "" && (open || c.recorded.Get(last.UID)):
 		e.publication = publicationOf(last)
-	case slices.Contains(last.Finalizers, c.finalizer) && open:
-	case !e.inherited: // else the cache may never have seen the last leader's patch
+	case e.inherited: // the cache may never have seen the last leader's patch
+	default:
 		return false
 	}
 	c.keep(last.UID, e.publication, time.Now())
@@ -93,13 +93,14 @@ func (c *controller) awaitVanished(p publication) error {
 
 // detachVanished is detach for a stand-in.
 func (c *controller) detachVanished(ctx context.Context, va *storagev1.VolumeAttachment) error {
-	if e, _ := c.ledger.get(va.UID); e.inherited {
+	switch e, open := c.ledger.get(va.UID); {
+	case e.inherited:
 		if over, err := c.vetInherited(ctx, va, e); over || err != nil {
 			return err
 		}
+	case !open:
+		_ = c.ledger.open(ctx, va.UID, publicationOf(va)) // the detach matters more than its record
 	}
-	// Its record may have been closed already. The detach matters more than a new one.
-	_ = c.ledger.open(ctx, va.UID, publicationOf(va))
 	if !c.sharedWithTwin(va) {
 		if err := c.unpublish(ctx, va); err != nil {
 			return c.unlessHopeless(ctx, va, err)

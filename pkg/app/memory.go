@@ -17,7 +17,7 @@ const headroom = 16 << 20
 // gcPercent is the GOGC for a live heap. Go's own 100 collects a small heap too often. It
 // also doubles a large one, which is mostly encoded objects and so is cheap to collect.
 func gcPercent(live uint64) int {
-	const lowest, highest = 50, 200
+	const lowest, highest = 50, 400
 	return int(min(max(100*headroom/max(live, 1), lowest), highest))
 }
 

@@ -109,7 +109,7 @@ func newBench(cfg config, name string) (*bench, error) {
 
 // perControlPlane gives each run of a scenario that leaves its volumes a bench of its own.
 func (b *bench) perControlPlane() (benches []*bench) {
-	if b.name != "outage" {
+	if !slices.Contains([]string{"outage", "queueing", "refusing"}, b.name) {
 		return []*bench{b}
 	}
 	for range b.repeats {

@@ -167,17 +167,13 @@ func (t *trial) footprint() {
 	s := t.s
 	claim := s.Claim(fmt.Sprintf("%s-%d", t.result.Contender, t.result.Repeat), t.class)
 	s.WaitEvent(claim, "ExternalProvisioning")
-	watch, err := s.Client.CoreV1().
-		PersistentVolumes().
-		Watch(t.ctx, metav1.ListOptions{FieldSelector: "metadata.name=pvc-" + string(claim.UID), ResourceVersion: "0"})
-	s.Must(err)
-	defer watch.Stop()
+	pvName := "pvc-" + string(claim.UID)
+	pvs := s.WatchPV(pvName)
 
 	start := time.Now()
 	t.launch()
-	if _, ok := (<-watch.ResultChan()).Object.(*corev1.PersistentVolume); !ok {
-		s.T.Fatalf("no PV appeared: %v", context.Cause(t.ctx))
-	}
+	_, err := pvs.Await(t.ctx, pvName, nil)
+	s.Must(err)
 	t.record("time to the first volume (s)", time.Since(start).Seconds())
 	t.wait(t.hold - time.Since(start))
 	t.record("memory at the end (MiB)", t.memoryMiB("VmRSS"))

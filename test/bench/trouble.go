@@ -24,14 +24,24 @@ func (b *bench) crowdedDriver(overload error) {
 	b.s.Driver.Inject(testdriver.Fault{Method: testdriver.Create, Serves: servedAtOnce, Overload: overload, Delay: b.slowCall})
 }
 
-// crowded times the creation alone. The least that it can take is a call for every servedAtOnce claims.
+// crowded creates volumes until every claim has one, or for twice the time that the backend needs. It leaves them.
 func (t *trial) crowded() {
 	t.warmUp()
 	before := t.s.Driver.Count(testdriver.Create)
-	provisioning := t.cycle(t.volumes)[0].Value
+	callsPerSecond := servedAtOnce / t.slowCall.Seconds()
+	start, provision := time.Now(), t.lifecycle(t.volumes)[0]
+	ctx, cancel := context.WithTimeout(t.ctx, 2*t.slowCall*time.Duration(t.volumes)/servedAtOnce)
+	defer cancel()
+	t.each(t.ctx, t.volumes, provision.request)
+	provisioned := 0.0
+	for i := range t.volumes {
+		if provision.await(ctx, i) == nil {
+			provisioned++
+		}
+	}
+	t.record("share of the backend's throughput (%)", 100*provisioned/(callsPerSecond*time.Since(start).Seconds()))
+	t.record("claims that got a PV", provisioned)
 	failed := slices.DeleteFunc(t.s.Driver.Calls(testdriver.Create)[before:], func(c testdriver.Call) bool { return c.Err == nil })
-	t.record("time to provision (s)", provisioning)
-	t.record("that time over the backend's least", provisioning/(t.slowCall.Seconds()*float64(t.volumes)/servedAtOnce))
 	t.record("calls that timed out or were refused", float64(len(failed)))
 	t.stop()
 }

@@ -40,7 +40,8 @@ type Cache[T any, P Object[T]] struct {
 	current, caughtUp *syncx.Batch
 	last              lastChecks // owned by current
 	// reloads asks Run to drop its watch and list again.
-	reloads chan struct{}
+	reloads  chan struct{}
+	branches []*Cache[T, P]
 
 	// write orders changes and their handlers, which may read the cache.
 	write    sync.Mutex
@@ -164,11 +165,12 @@ func (c *Cache[T, P]) OnChange(handle func(old, now *T)) (cancel func()) {
 
 // ApplyWrite applies an object that the API server returned, unless the watch is
 // already past it. Reading our own writes is what keeps a lagging watch from
-// repeating a driver call.
+// repeating a driver call. It drops obj's managed fields, which are most of what there is to copy.
 func (c *Cache[T, P]) ApplyWrite(obj *T) {
 	if c == nil {
 		return
 	}
+	P(obj).SetManagedFields(nil)
 	obj = (*T)(P(obj).DeepCopyObject().(P))
 	c.write.Lock()
 	defer c.write.Unlock()

@@ -31,7 +31,7 @@ func newWatched() *watched {
 		Transform: func(pv *corev1.PersistentVolume) bool { return pv.Spec.StorageClassName != "foreign" },
 		Index:     func(pv *corev1.PersistentVolume) []string { return []string{pv.Spec.StorageClassName} },
 	})}
-	w.feed = &feed[corev1.PersistentVolume, *corev1.PersistentVolume]{cache: w.volumes}
+	w.feed = newFeed(w.volumes)
 	version := func(pv *corev1.PersistentVolume) string {
 		if pv == nil {
 			return ""
@@ -45,10 +45,11 @@ func newWatched() *watched {
 func (w *watched) update(pv *corev1.PersistentVolume) { _ = w.feed.Update(pv) }
 
 func (w *watched) list(version int, pvs ...*corev1.PersistentVolume) {
-	w.feed.listed = map[string]entry{}
+	listed := map[string]entry{}
 	for _, pv := range pvs {
-		w.feed.listed[pv.Name] = w.encode(pv)
+		listed[pv.Name] = w.encode(pv)
 	}
+	w.feed.listed = []map[string]entry{listed}
 	_ = w.feed.Replace(nil, fmt.Sprint(version))
 }
 
@@ -101,6 +102,21 @@ func TestTheIndexFollowsChanges(t *testing.T) {
 	_ = w.feed.Delete(pv("b", "2", 4, "x"))
 	if found := w.ByIndex("y"); len(found) != 1 || found[0].Name != "a" || len(w.index) != 1 {
 		t.Errorf("found %v in index %v", found, w.index)
+	}
+}
+
+func TestABranchKeepsItsOwnObjectsAndIsAsCurrentAsItsCache(t *testing.T) {
+	w := newWatched()
+	branch := w.Branch(func(pv *corev1.PersistentVolume) bool { return pv.Spec.StorageClassName == "foreign" })
+	w.feed = newFeed(w.volumes)
+	w.update(pv("a", "1", 1, "x"))
+	w.update(pv("b", "2", 2, "foreign"))
+	_ = w.feed.Bookmark("7")
+	if w.Get("a") == nil || w.Get("b") != nil || branch.Get("a") != nil || branch.Get("b") == nil || branch.currentVersion() != 7 {
+		t.Errorf("the cache has %v, and the branch %v at version %d", w.entries, branch.entries, branch.currentVersion())
+	}
+	if branch.reload(); len(w.reloads) != 1 {
+		t.Error("the branch cannot ask for a new list")
 	}
 }
 

@@ -162,10 +162,10 @@ func (c *Cache[T, P]) latestChange(ctx context.Context, now uint64) (latest uint
 	}
 	ctx, cancel := context.WithTimeout(ctx, bookmarkWatch+time.Second)
 	defer cancel()
-	w, err := c.codec.Watch(ctx, c.source.request(metav1.ListOptions{
-		Watch: true, AllowWatchBookmarks: true,
-		ResourceVersion: strconv.FormatUint(latest, 10), TimeoutSeconds: ptr.To(int64(bookmarkWatch.Seconds())),
-	}))
+	w, err := c.watch(ctx, metav1.ListOptions{
+		AllowWatchBookmarks: true,
+		ResourceVersion:     strconv.FormatUint(latest, 10), TimeoutSeconds: ptr.To(int64(bookmarkWatch.Seconds())),
+	})
 	if err != nil {
 		return 0, false
 	}

@@ -28,18 +28,17 @@ import (
 type scriptedAPI struct {
 	version, objects, newest int
 	// events are what a check's watch gets before it ends.
-	events []metav1.WatchEvent
+	events [][]byte
 	// compactions is how many requests for a later page are answered with 410.
 	compactions int
 	requests    []string
 }
 
-func event(kind watch.EventType, version int) metav1.WatchEvent {
-	object := fmt.Appendf(nil, `{"apiVersion":"v1","kind":"PersistentVolume","metadata":{"resourceVersion":"%d"}}`, version)
+func event(kind watch.EventType, version int) []byte {
 	if kind == watch.Error {
-		object = expired()
+		return protobufEvent(kind, new(apierrors.NewResourceExpired("too old").Status()))
 	}
-	return metav1.WatchEvent{Type: string(kind), Object: runtime.RawExtension{Raw: object}}
+	return protobufEvent(kind, pv("", "", version, ""))
 }
 
 func expired() []byte {
@@ -58,12 +57,7 @@ func (a *scriptedAPI) serve(request *http.Request) (*http.Response, error) {
 	query := request.URL.Query()
 	if query.Has("watch") {
 		a.requests = append(a.requests, "watch")
-		var stream []byte
-		for _, e := range a.events {
-			data, _ := json.Marshal(e)
-			stream = append(stream, data...)
-		}
-		return reply(http.StatusOK, stream)
+		return reply(http.StatusOK, slices.Concat(a.events...))
 	}
 	first, _ := strconv.Atoi(query.Get("continue"))
 	limit, _ := strconv.Atoi(query.Get("limit"))
@@ -109,7 +103,7 @@ func (a *scriptedAPI) cacheAt10(t *testing.T, pvs ...*corev1.PersistentVolume) *
 }
 
 func TestACacheIsCurrentOnlyOnProof(t *testing.T) {
-	type events = []metav1.WatchEvent
+	type events = [][]byte
 	const large = 2*pageSize + 1
 	for name, tc := range map[string]struct {
 		objects, newest, compactions int
@@ -175,7 +169,7 @@ func TestChecksDoWithoutBookmarksForAWhileOnceNoneCame(t *testing.T) {
 
 func TestOnlyALoneCheckReadsAPageInPlaceOfWaitingForABookmark(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		api := &scriptedAPI{version: 20, objects: pageSize, newest: 10, events: []metav1.WatchEvent{event(watch.Bookmark, 20)}}
+		api := &scriptedAPI{version: 20, objects: pageSize, newest: 10, events: [][]byte{event(watch.Bookmark, 20)}}
 		api.expectRequests(t, "list page  list watch  list page", 0, time.Second, shortcutGap)
 	})
 }

@@ -2,25 +2,30 @@ package cache
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"io"
-	"net/http"
 
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"github.com/go-json-experiment/json"
+	"github.com/go-json-experiment/json/jsontext"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	kjson "k8s.io/apimachinery/pkg/util/json"
 	"k8s.io/apimachinery/pkg/watch"
 	"k8s.io/client-go/rest"
-	"k8s.io/klog/v2"
 )
 
 // jsonCodec is for custom resources, which the API server does not send as protobuf. It needs no scheme.
+// It reads with encoding/json/v2, which takes half the time of its predecessor, and like Kubernetes matches names exactly.
 type jsonCodec[T any, P Object[T]] struct{}
 
 func (jsonCodec[T, P]) Marshal(obj *T) ([]byte, error)      { return kjson.Marshal(obj) }
-func (jsonCodec[T, P]) Unmarshal(data []byte, obj *T) error { return kjson.Unmarshal(data, obj) }
+func (jsonCodec[T, P]) Unmarshal(data []byte, obj *T) error { return json.Unmarshal(data, obj) }
+
+func (jsonCodec[T, P]) MediaType() string { return runtime.ContentTypeJSON }
+
+func (jsonCodec[T, P]) UnmarshalStatus(data []byte, status *metav1.Status) error {
+	return json.Unmarshal(data, status)
+}
 
 func (jsonCodec[T, P]) List(ctx context.Context, request *rest.Request, each func([]byte) error) (metav1.ListMeta, error) {
 	body, err := request.SetHeader("Accept", runtime.ContentTypeJSON).Stream(ctx)
@@ -33,18 +38,18 @@ func (jsonCodec[T, P]) List(ctx context.Context, request *rest.Request, each fun
 
 // readJSONList holds one item at a time. A list that was cut off is an error.
 func readJSONList(body io.Reader, each func(item []byte) error) (meta metav1.ListMeta, err error) {
-	in := json.NewDecoder(body)
+	in := jsontext.NewDecoder(body)
 	err = readJSONGroup(in, func() error {
-		field, err := in.Token()
+		field, err := in.ReadToken()
 		switch {
 		case err != nil:
 			return err
-		case field == "metadata":
-			return in.Decode(&meta)
-		case field == "items":
+		case field.String() == "metadata":
+			return json.UnmarshalDecode(in, &meta)
+		case field.String() == "items":
 			return readJSONGroup(in, func() error { return readJSONItem(in, each) })
 		default:
-			return in.Decode(new(json.RawMessage))
+			return in.SkipValue()
 		}
 	})
 	if err == nil && meta.ResourceVersion == "" {
@@ -54,54 +59,36 @@ func readJSONList(body io.Reader, each func(item []byte) error) (meta metav1.Lis
 }
 
 // readJSONGroup calls member for each member of an object or an array.
-func readJSONGroup(in *json.Decoder, member func() error) error {
-	if _, err := in.Token(); err != nil {
+func readJSONGroup(in *jsontext.Decoder, member func() error) error {
+	if _, err := in.ReadToken(); err != nil {
 		return err
 	}
-	for in.More() {
+	for in.PeekKind() != '}' && in.PeekKind() != ']' {
 		if err := member(); err != nil {
 			return err
 		}
 	}
-	_, err := in.Token()
+	_, err := in.ReadToken()
 	return err
 }
 
-func readJSONItem(in *json.Decoder, each func(item []byte) error) error {
-	var item json.RawMessage
-	if err := in.Decode(&item); err != nil {
+func readJSONItem(in *jsontext.Decoder, each func(item []byte) error) error {
+	item, err := in.ReadValue()
+	if err != nil {
 		return err
 	}
 	return each(item)
 }
 
-func (jsonCodec[T, P]) Watch(ctx context.Context, request *rest.Request) (watch.Interface, error) {
-	body, err := request.SetHeader("Accept", runtime.ContentTypeJSON).Stream(ctx)
-	if err != nil {
-		return nil, err
+func (jsonCodec[T, P]) Events(body io.Reader) nextEvent {
+	in := jsontext.NewDecoder(body)
+	var event struct {
+		Type   watch.EventType `json:"type"`
+		Object jsontext.Value  `json:"object"`
 	}
-	events := jsonEvents[T, P]{body: body, in: json.NewDecoder(body)}
-	reporter := apierrors.NewClientErrorReporter(http.StatusInternalServerError, http.MethodGet, "ClientWatchDecoding")
-	return watch.NewStreamWatcherWithLogger(klog.FromContext(ctx), events, reporter), nil
-}
-
-// jsonEvents is a watch.Decoder.
-type jsonEvents[T any, P Object[T]] struct {
-	body io.Closer
-	in   *json.Decoder
-}
-
-func (e jsonEvents[T, P]) Decode() (watch.EventType, runtime.Object, error) {
-	var event metav1.WatchEvent
-	if err := e.in.Decode(&event); err != nil {
-		return "", nil, err
+	return func() (watch.EventType, []byte, error) {
+		event.Type, event.Object = "", event.Object[:0]
+		err := json.UnmarshalDecode(in, &event)
+		return event.Type, event.Object, err
 	}
-	kind := watch.EventType(event.Type)
-	var obj runtime.Object = P(new(T))
-	if kind == watch.Error {
-		obj = &metav1.Status{}
-	}
-	return kind, obj, kjson.Unmarshal(event.Object.Raw, obj)
 }
-
-func (e jsonEvents[T, P]) Close() { _ = e.body.Close() }

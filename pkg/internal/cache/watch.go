@@ -2,6 +2,7 @@ package cache
 
 import (
 	"context"
+	"slices"
 	"sync"
 	"time"
 
@@ -46,12 +47,25 @@ func (s Source[T]) request(options metav1.ListOptions) *rest.Request {
 	return request.NamespaceIfScoped(s.Namespace, s.Namespace != "").Resource(s.Resource).VersionedParams(&options, scheme.ParameterCodec)
 }
 
-// Run keeps the cache current until ctx ends.
+// Branch returns a cache of the built-in objects that keep accepts, fed by c's list and watch. It sees
+// them before c's Transform does, and must not change them. Call it before Run, and run only c.
+func (c *Cache[T, P]) Branch(keep func(obj *T) bool) *Cache[T, P] {
+	source := c.source
+	source.Transform, source.Index = keep, nil
+	branch := New[T, P](source)
+	branch.reloads = c.reloads
+	c.branches = append(c.branches, branch)
+	return branch
+}
+
+// Run keeps the cache and its branches current until ctx ends.
 func (c *Cache[T, P]) Run(ctx context.Context) {
 	var checks sync.WaitGroup
 	defer checks.Wait()
-	checks.Go(func() { c.current.Serve(ctx) })
-	checks.Go(func() { c.caughtUp.Serve(ctx) })
+	for _, fed := range c.withBranches() {
+		checks.Go(func() { fed.current.Serve(ctx) })
+		checks.Go(func() { fed.caughtUp.Serve(ctx) })
+	}
 	for ctx.Err() == nil {
 		untilReload, cancel := context.WithCancel(ctx)
 		go func() {
@@ -65,6 +79,9 @@ func (c *Cache[T, P]) Run(ctx context.Context) {
 	}
 }
 
+// withBranches has c last, so that its Transform runs last and the branches are loaded when c is.
+func (c *Cache[T, P]) withBranches() []*Cache[T, P] { return append(slices.Clone(c.branches), c) }
+
 // reload makes Run list again, and does not wait for that.
 func (c *Cache[T, P]) reload() {
 	select {
@@ -74,7 +91,7 @@ func (c *Cache[T, P]) reload() {
 }
 
 func (c *Cache[T, P]) listAndWatch(ctx context.Context) {
-	f := &feed[T, P]{cache: c}
+	f := newFeed(c)
 	toolscache.NewReflectorWithOptions(f, P(new(T)), f, toolscache.ReflectorOptions{
 		Name: c.source.Resource,
 		// The default waits up to a minute, which would be added to every API outage.
@@ -108,10 +125,16 @@ func WaitLoaded(ctx context.Context, caches ...Runner) error {
 // feed is both ends of a client-go reflector: its lister and its store.
 type feed[T any, P Object[T]] struct {
 	cache *Cache[T, P]
-	// listed carries a list from ListWithContext to Replace, so that the reflector
+	// fed is that cache and its branches.
+	fed []*Cache[T, P]
+	// listed carries a list for each of those from ListWithContext to Replace, so that the reflector
 	// never holds the decoded objects.
-	listed map[string]entry
+	listed []map[string]entry
 	began  time.Time
+}
+
+func newFeed[T any, P Object[T]](c *Cache[T, P]) *feed[T, P] {
+	return &feed[T, P]{cache: c, fed: c.withBranches()}
 }
 
 // IsWatchListSemanticsUnSupported opts out of streaming lists, which the
@@ -123,7 +146,10 @@ func (f *feed[T, P]) ListWithContext(ctx context.Context, _ metav1.ListOptions) 
 }
 
 func (f *feed[T, P]) listPages(ctx context.Context) (*metav1.List, error) {
-	listed, began := map[string]entry{}, time.Now()
+	listed, began := make([]map[string]entry, len(f.fed)), time.Now()
+	for i := range listed {
+		listed[i] = map[string]entry{}
+	}
 	// No resource version: for "0" the API server ignores the limit, and may answer from the past.
 	options := metav1.ListOptions{Limit: pageSize}
 	for {
@@ -132,8 +158,10 @@ func (f *feed[T, P]) listPages(ctx context.Context) (*metav1.List, error) {
 			if err := f.cache.codec.Unmarshal(item, obj); err != nil {
 				return err
 			}
-			if e := f.cache.encode(obj); e.data != nil {
-				listed[Key(obj.GetNamespace(), obj.GetName())] = e
+			for i, c := range f.fed {
+				if e := c.encode(obj); e.data != nil {
+					listed[i][Key(obj.GetNamespace(), obj.GetName())] = e
+				}
 			}
 			return nil
 		})
@@ -149,8 +177,7 @@ func (f *feed[T, P]) listPages(ctx context.Context) (*metav1.List, error) {
 }
 
 func (f *feed[T, P]) WatchWithContext(ctx context.Context, options metav1.ListOptions) (watch.Interface, error) {
-	options.Watch = true
-	return f.cache.codec.Watch(ctx, f.cache.source.request(options))
+	return f.cache.watch(ctx, options)
 }
 
 func (f *feed[T, P]) List(options metav1.ListOptions) (runtime.Object, error) {
@@ -167,22 +194,28 @@ func (f *feed[T, P]) Delete(obj any) error { return f.event(obj.(P), true) }
 func (f *feed[T, P]) Resync() error        { return nil }
 
 func (f *feed[T, P]) event(obj P, deleted bool) error {
-	f.cache.write.Lock()
-	defer f.cache.write.Unlock()
-	f.cache.apply(obj, deleted)
-	f.cache.advance(versionOf(obj.GetResourceVersion()))
+	for _, c := range f.fed {
+		c.write.Lock()
+		c.apply(obj, deleted)
+		c.advance(versionOf(obj.GetResourceVersion()))
+		c.write.Unlock()
+	}
 	return nil
 }
 
 func (f *feed[T, P]) Bookmark(resourceVersion string) error {
-	f.cache.write.Lock()
-	defer f.cache.write.Unlock()
-	f.cache.advance(versionOf(resourceVersion))
+	for _, c := range f.fed {
+		c.write.Lock()
+		c.advance(versionOf(resourceVersion))
+		c.write.Unlock()
+	}
 	return nil
 }
 
 func (f *feed[T, P]) Replace(_ []any, resourceVersion string) error {
-	f.cache.replace(f.listed, versionOf(resourceVersion), f.began)
+	for i, c := range f.fed {
+		c.replace(f.listed[i], versionOf(resourceVersion), f.began)
+	}
 	f.listed = nil
 	return nil
 }

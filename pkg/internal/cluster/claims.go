@@ -9,6 +9,18 @@ import (
 	"github.com/csi-outrigger/outrigger/pkg/internal/cache"
 )
 
+// AddClaimCache is AddCache for the claims that keep accepts. It needs no watch of its own if there is one for Claims.
+func (c *Cluster) AddClaimCache(
+	keep func(*corev1.PersistentVolumeClaim) bool,
+) *cache.Cache[corev1.PersistentVolumeClaim, *corev1.PersistentVolumeClaim] {
+	if c.Claims != nil {
+		return c.Claims.Branch(keep)
+	}
+	return AddCache(c, cache.Source[corev1.PersistentVolumeClaim]{
+		Client: c.Client.CoreV1().RESTClient(), Resource: "persistentvolumeclaims", Transform: keep,
+	})
+}
+
 // CachedClaim returns a claim from the cache. It is nil if the claim is not there, or is a namesake.
 func (c *Cluster) CachedClaim(ref corev1.ObjectReference) *corev1.PersistentVolumeClaim {
 	claim := c.Claims.Get(cache.Key(ref.Namespace, ref.Name))

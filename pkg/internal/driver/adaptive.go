@@ -11,6 +11,9 @@ import (
 // The bounds of an adaptive limit. It starts where tuned upstream stays, since each step upwards would cost a whole slow call.
 const (
 	minLimit, firstLimit = 5, 100
+	// backlogLimit replaces firstLimit when calls first wait for it. The first answers
+	// say nothing about the calls behind them, which may already be in a long queue.
+	backlogLimit = firstLimit / 2
 	// MaxAdaptiveLimit is also the number of workers that it takes to use it.
 	MaxAdaptiveLimit = 200
 )
@@ -52,9 +55,14 @@ type adaptiveLimit struct {
 	// baseline is the mean latency without load.
 	baseline time.Duration
 	window   []sample
+	// sawBacklog says that a call has had to wait for the limit.
+	sawBacklog bool
 }
 
 func (a *adaptiveLimit) observe(s sample) {
+	if s.heldOthers && !a.sawBacklog {
+		a.sawBacklog, a.limit = true, min(a.limit, backlogLimit)
+	}
 	a.window = append(a.window, s)
 	if len(a.window) < max(minWindow, a.limit/5) {
 		return
@@ -89,7 +97,9 @@ func (a *adaptiveLimit) decide() int {
 		servedAtOnce := inFlight / ratio
 		return min(a.limit, int(holdingRatio*servedAtOnce))
 	case ratio < holdingRatio && slices.ContainsFunc(served, func(s sample) bool { return s.heldOthers }):
-		return a.limit + a.limit/4 + 1
+		// These calls vouch only for the load that they met.
+		met := slices.MaxFunc(served, func(a, b sample) int { return a.inFlight - b.inFlight }).inFlight
+		return max(a.limit, met+met/4+1)
 	}
 	return a.limit
 }

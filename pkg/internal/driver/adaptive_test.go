@@ -53,6 +53,21 @@ func TestTheAdaptiveLimitSettlesWhereTheBackendDoes(t *testing.T) {
 	}
 }
 
+func TestABacklogRaisesTheLimitOnlyOnceTheLastCallsHaveAnswered(t *testing.T) {
+	a := &adaptiveLimit{limit: firstLimit}
+	answer := func(from, to int) {
+		for inFlight := from; inFlight <= to; inFlight++ {
+			a.observe(sample{took: 2 * time.Second, inFlight: inFlight, heldOthers: true})
+		}
+	}
+	if answer(1, 20); a.limit != backlogLimit {
+		t.Errorf("the limit is %d after a fifth of the calls, want %d", a.limit, backlogLimit)
+	}
+	if answer(21, firstLimit); a.limit <= firstLimit {
+		t.Errorf("the limit is %d after all calls, want more than %d", a.limit, firstLimit)
+	}
+}
+
 // meanLimit sends waves that fill the limit, and averages over the later ones.
 func meanLimit(answer backend, random *rand.Rand) (sum int) {
 	const waves = 60

@@ -29,6 +29,12 @@ func (s *Scenario) WatchPVs() *Watched[*corev1.PersistentVolume] {
 	return watch(s, s.Client.CoreV1().RESTClient(), "persistentvolumes", "", &corev1.PersistentVolume{})
 }
 
+// WatchPV follows the PV with that name.
+func (s *Scenario) WatchPV(name string) *Watched[*corev1.PersistentVolume] {
+	named := fields.OneTermEqualSelector("metadata.name", name)
+	return follow(s, cache.NewListWatchFromClient(s.Client.CoreV1().RESTClient(), "persistentvolumes", "", named), &corev1.PersistentVolume{})
+}
+
 // WatchNodes follows all nodes.
 func (s *Scenario) WatchNodes() *Watched[*corev1.Node] {
 	return watch(s, s.Client.CoreV1().RESTClient(), "nodes", "", &corev1.Node{})
@@ -40,9 +46,13 @@ func (s *Scenario) WatchAttachments() *Watched[*storagev1.VolumeAttachment] {
 }
 
 func watch[O Object](s *Scenario, client cache.Getter, resource, namespace string, kind O) *Watched[O] {
+	return follow(s, cache.NewListWatchFromClient(client, resource, namespace, fields.Everything()), kind)
+}
+
+func follow[O Object](s *Scenario, source cache.ListerWatcher, kind O) *Watched[O] {
 	w := &Watched[O]{objects: map[string]O{}, changed: map[string]chan struct{}{}}
 	_, informer := cache.NewInformerWithOptions(cache.InformerOptions{
-		ListerWatcher: cache.NewListWatchFromClient(client, resource, namespace, fields.Everything()),
+		ListerWatcher: source,
 		ObjectType:    kind,
 		Handler: cache.ResourceEventHandlerFuncs{
 			AddFunc:    func(o any) { w.note(o, true) },
@@ -51,7 +61,7 @@ func watch[O Object](s *Scenario, client cache.Getter, resource, namespace strin
 		},
 	})
 	go informer.RunWithContext(s.Ctx)
-	s.Until("the watch on "+resource, informer.HasSynced)
+	s.Until(fmt.Sprintf("the watch on each %T", kind), informer.HasSynced)
 	return w
 }
 

@@ -6,8 +6,6 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	storagev1 "k8s.io/api/storage/v1"
 
-	"github.com/csi-outrigger/outrigger/pkg/internal/cache"
-	"github.com/csi-outrigger/outrigger/pkg/internal/cluster"
 	"github.com/csi-outrigger/outrigger/pkg/internal/role"
 	"github.com/csi-outrigger/outrigger/pkg/wellknown"
 )
@@ -75,9 +73,6 @@ func (*options) Needs(facts role.Facts) role.Needs {
 }
 
 func (o *options) Start(env *role.Env) (func(*role.Term), error) {
-	claims := cluster.AddCache(env.Cluster, cache.Source[corev1.PersistentVolumeClaim]{
-		Client: env.Cluster.Client.CoreV1().RESTClient(), Resource: "persistentvolumeclaims",
-		Transform: func(claim *corev1.PersistentVolumeClaim) bool { return mustGrow(claim) || mustChange(claim) },
-	})
+	claims := env.Cluster.AddClaimCache(func(claim *corev1.PersistentVolumeClaim) bool { return mustGrow(claim) || mustChange(claim) })
 	return func(term *role.Term) { newResizer(env, o, claims, term).run(term) }, nil
 }

@@ -21,14 +21,10 @@ import (
 
 // patchClaim edits a claim's status, unless the claim has changed since it was read. Claim becomes the result.
 func (r *resizer) patchClaim(ctx context.Context, claim *corev1.PersistentVolumeClaim, edit func(*corev1.PersistentVolumeClaim)) error {
-	before, after := claim.DeepCopy(), claim.DeepCopy()
-	// The version is then a difference, which makes the patch conditional.
-	before.ResourceVersion = ""
-	edit(after)
-	beforeJSON, err1 := json.Marshal(before)
-	afterJSON, err2 := json.Marshal(after)
-	patch, err3 := jsonpatch.CreateMergePatch(beforeJSON, afterJSON)
-	if err := errors.Join(err1, err2, err3); err != nil {
+	edited := claim.DeepCopy()
+	edit(edited)
+	patch, err := statusPatch(claim, edited)
+	if err != nil {
 		return err
 	}
 	claims := r.cluster.Client.CoreV1().PersistentVolumeClaims(claim.Namespace)
@@ -42,6 +38,31 @@ func (r *resizer) patchClaim(ctx context.Context, claim *corev1.PersistentVolume
 	r.claims.ApplyWrite(patched)
 	*claim = *patched
 	return nil
+}
+
+// statusWrite is the part of a claim that an edit may change.
+type statusWrite struct {
+	Metadata statusMetadata                     `json:"metadata"`
+	Status   corev1.PersistentVolumeClaimStatus `json:"status"`
+}
+
+type statusMetadata struct {
+	ResourceVersion string            `json:"resourceVersion,omitempty"`
+	Annotations     map[string]string `json:"annotations,omitempty"`
+}
+
+// statusPatch returns a conditional merge patch.
+func statusPatch(before, after *corev1.PersistentVolumeClaim) ([]byte, error) {
+	encode := func(claim *corev1.PersistentVolumeClaim, version string) ([]byte, error) {
+		return json.Marshal(statusWrite{statusMetadata{version, claim.Annotations}, claim.Status})
+	}
+	// The version is a difference, which makes the patch conditional.
+	beforeJSON, err1 := encode(before, "")
+	afterJSON, err2 := encode(after, before.ResourceVersion)
+	if err := errors.Join(err1, err2); err != nil {
+		return nil, err
+	}
+	return jsonpatch.CreateMergePatch(beforeJSON, afterJSON)
 }
 
 // settleClaim stores the result of a call. It follows the claim's changes, because starting over would repeat the call.

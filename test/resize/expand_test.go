@@ -39,6 +39,16 @@ func TestAHealthyExpansionCostsOneCallAndThreeWrites(t *testing.T) {
 	b.ExpectNoWarnings()
 }
 
+func TestTheResizerSharesTheProvisionersClaimsOrListsItsOwn(t *testing.T) {
+	b := newBed(t, testdriver.CapExpand)
+	expect(b, "the lists of claims", 1, len(b.api.Requests("list", "persistentvolumeclaims")))
+
+	b.sidecar.Kill()
+	b.Resize(b.claim, "2Gi")
+	b.NewSidecar(harness.SidecarOptions{Args: []string{"--controllers=resizer"}, Account: b.Account(harness.OutriggerRBAC("resizer"))}).Start()
+	b.WaitCapacity(b.claim, "2Gi")
+}
+
 func TestTheNodeFinishesOneSizeBeforeTheNextStarts(t *testing.T) {
 	for name, able := range map[string]testdriver.Capability{
 		"after the controller": testdriver.CapExpand | testdriver.CapNodeExpand,

@@ -16,11 +16,14 @@ import (
 	"github.com/csi-outrigger/outrigger/test/internal/testdriver"
 )
 
+// unmatched keeps a claim without a class from being bound to another scenario's PV.
+var unmatched = harness.Size("9Ti")
+
 func TestExplainFindsMistakesWithNoSidecarRunning(t *testing.T) {
 	s := newScenario(t)
 	s.Node("n1", "")
 	fast := s.Class("fast")
-	s.Claim("classless", nil, func(c *corev1.PersistentVolumeClaim) { c.Spec.StorageClassName = nil })
+	s.Claim("classless", nil, unmatched, func(c *corev1.PersistentVolumeClaim) { c.Spec.StorageClassName = nil })
 	s.says("explain pvc/classless", stuck, "names no class")
 
 	s.Claim("class", s.NewClass("fsat"))

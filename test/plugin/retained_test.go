@@ -44,7 +44,7 @@ func TestRetainedVolumesAreListedAndExplained(t *testing.T) {
 	expectNoAdviceToDelete(s.says("explain pv/"+shared.Name, fine, "may share its storage"))
 	expectNoAdviceToDelete(s.says("explain pvc/shared", fine, "may share its storage"))
 	s.says("explain pv/"+used.Name, fine, "may hold data", "set the policy to Delete")
-	s.Claim("used", nil)
+	s.Claim("used", nil, unmatched)
 	expectNoAdviceToDelete(s.says("explain pv/"+used.Name, fine, "There is another pvc/used"))
 }
 

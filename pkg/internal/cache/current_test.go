@@ -3,6 +3,7 @@ package cache
 import (
 	"bytes"
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"io"
@@ -10,6 +11,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"syscall"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -31,7 +33,9 @@ type scriptedAPI struct {
 	events [][]byte
 	// compactions is how many requests for a later page are answered with 410.
 	compactions int
-	requests    []string
+	// broken is how many watches lose their connection before they start.
+	broken   int
+	requests []string
 }
 
 func event(kind watch.EventType, version int) []byte {
@@ -57,6 +61,10 @@ func (a *scriptedAPI) serve(request *http.Request) (*http.Response, error) {
 	query := request.URL.Query()
 	if query.Has("watch") {
 		a.requests = append(a.requests, "watch")
+		if a.broken > 0 {
+			a.broken--
+			return nil, syscall.ECONNRESET
+		}
 		return reply(http.StatusOK, slices.Concat(a.events...))
 	}
 	first, _ := strconv.Atoi(query.Get("continue"))
@@ -189,4 +197,16 @@ func TestACacheThatIsAheadOfEtcdIsStaleAndListsAgain(t *testing.T) {
 	if err := w.WaitCurrent(t.Context(), time.Now()); !errors.Is(err, ErrStale) || len(w.reloads) != 1 {
 		t.Errorf("got %v and %d reloads", err, len(w.reloads))
 	}
+}
+
+func TestAWatchThatLosesItsConnectionAtTheStartCostsNoList(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		api := &scriptedAPI{version: 20, objects: 1, newest: 10, broken: 100}
+		ctx, cancel := context.WithTimeout(t.Context(), 5*time.Second)
+		defer cancel()
+		api.cacheAt10(t).listAndWatch(ctx)
+		if len(api.requests) < 3 || slices.Contains(api.requests[1:], "list") {
+			t.Errorf("requests %v, want a list and then only watches", api.requests)
+		}
+	})
 }

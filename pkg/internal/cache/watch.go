@@ -6,8 +6,10 @@ import (
 	"sync"
 	"time"
 
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
+	utilnet "k8s.io/apimachinery/pkg/util/net"
 	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/apimachinery/pkg/watch"
 	"k8s.io/client-go/kubernetes/scheme"
@@ -177,7 +179,12 @@ func (f *feed[T, P]) listPages(ctx context.Context) (*metav1.List, error) {
 }
 
 func (f *feed[T, P]) WatchWithContext(ctx context.Context, options metav1.ListOptions) (watch.Interface, error) {
-	return f.cache.watch(ctx, options)
+	w, err := f.cache.watch(ctx, options)
+	if utilnet.IsProbableEOF(err) || utilnet.IsTimeout(err) {
+		// A broken connection is no reason to list again, and this status makes the reflector pause and go on.
+		return nil, apierrors.NewTooManyRequests(err.Error(), 0)
+	}
+	return w, err
 }
 
 func (f *feed[T, P]) List(options metav1.ListOptions) (runtime.Object, error) {

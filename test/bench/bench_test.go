@@ -30,13 +30,15 @@ func TestTheTableAndTheChartCompareMedians(t *testing.T) {
 }
 
 func TestASmallRunYieldsEveryMeasure(t *testing.T) {
-	const flags = "-scenarios=all-burst,all-footprint -contenders=outrigger -repeats=1 -snapshotted=5 -seeded=10 -nodes=3 -hold=0s"
+	const flags = "-scenarios=burst,all-burst,all-footprint -contenders=outrigger -repeats=1 " +
+		"-volumes=5 -snapshotted=5 -seeded=10 -nodes=3 -hold=0s"
 	r, err := measure(t.Context(), parseFlags(strings.Fields(flags)))
-	if err != nil || len(r.Runs) != 2 {
-		t.Fatalf("got %v and %v, want a burst and a footprint", r.Runs, err)
+	if err != nil || len(r.Runs) != 3 {
+		t.Fatalf("got %v and %v, want two bursts and a footprint", r.Runs, err)
 	}
+	calls := map[string]float64{"burst": 4, "all-burst": 7}
 	for _, row := range r.rows() {
-		if value := row.samples[outrigger][0]; value <= 0 || row.measure == "driver calls per volume" && value != 7 {
+		if value := row.samples[outrigger][0]; value <= 0 || row.measure == "driver calls per volume" && value != calls[row.scenario] {
 			t.Errorf("%s: %s is %v", row.scenario, row.measure, value)
 		}
 	}

@@ -243,7 +243,7 @@ spec:
             memory: 512Mi
           requests:
             cpu: 20m
-            memory: 64Mi
+            memory: 80Mi
         securityContext:
           allowPrivilegeEscalation: false
           capabilities:

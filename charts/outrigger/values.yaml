@@ -185,7 +185,7 @@ extraEnv: []
 extraVolumeMounts: []
 # The sidecar's requests and limits. The Go runtime follows the memory limit.
 resources:
-  requests: {cpu: 20m, memory: 64Mi}
+  requests: {cpu: 20m, memory: 80Mi}
   limits: {memory: 512Mi}
 # The sidecar's security context. Unless `runAsUser` is set here, it is the driver's or the pod's. If neither names
 # one, the sidecar runs as root with only `DAC_OVERRIDE`, which opens a socket of any owner.

@@ -8,6 +8,7 @@ import (
 	"github.com/container-storage-interface/spec/lib/go/csi"
 	snapshotv1 "github.com/kubernetes-csi/external-snapshotter/client/v8/apis/volumesnapshot/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/utils/ptr"
 
 	"github.com/csi-outrigger/outrigger/test/internal/harness"
 	"github.com/csi-outrigger/outrigger/test/internal/testdriver"
@@ -134,7 +135,32 @@ func (s *snapshotLife) delete() error {
 	return s.snapshotClient.Delete(s.ctx, s.snapshot.Name, metav1.DeleteOptions{})
 }
 
-func (s *snapshotLife) awaitGone() error { return s.snapshots.AwaitGone(s.ctx, s.snapshot.Name) }
+func (s *snapshotLife) awaitGone() error {
+	err := s.snapshots.AwaitGone(s.ctx, s.snapshot.Name)
+	if left, exists := s.snapshots.Get(s.snapshot.Name); err != nil && exists {
+		return fmt.Errorf("%s: %w", describeSnapshot(left), err)
+	}
+	return err
+}
+
+func describeSnapshot(snapshot *snapshotv1.VolumeSnapshot) string {
+	message := ""
+	if status := snapshot.Status; status != nil && status.Error != nil {
+		message = ptr.Deref(status.Error.Message, "")
+	}
+	return fmt.Sprintf("snapshot %s (%s): deleted at %v, finalizers %q, error %q",
+		snapshot.Name, snapshot.UID, snapshot.DeletionTimestamp, snapshot.Finalizers, message)
+}
+
+// leftSnapshots lists the VolumeSnapshots, as "kind: text".
+func (w *world) leftSnapshots() (left []string) {
+	snapshots, err := w.snapshotClient.List(w.s.Ctx, metav1.ListOptions{})
+	w.s.Must(err)
+	for _, snapshot := range snapshots.Items {
+		left = append(left, stuck+": "+describeSnapshot(&snapshot))
+	}
+	return left
+}
 
 // leakedSnapshots lists those in the backend that no Warning has named, as "kind: text".
 func (w *world) leakedSnapshots() (left []string) {

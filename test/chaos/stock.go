@@ -99,7 +99,7 @@ func (w *world) awaitsAdministrator(pv *corev1.PersistentVolume) bool {
 
 // unfinished lists the objects and records that should be gone, as "kind: text".
 func (w *world) unfinished() (left []string) {
-	left = w.leftContents()
+	left = slices.Concat(w.leftSnapshots(), w.leftContents())
 	objects := w.s.LeftObjects()
 	for _, pv := range w.s.PVs() {
 		if w.awaitsAdministrator(&pv) {

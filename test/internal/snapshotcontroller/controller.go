@@ -72,6 +72,9 @@ func Start(ctx context.Context, config *rest.Config, namespace string) error {
 
 func (c *controller) watch(ctx context.Context, source cache.ListerWatcher, kind runtime.Object) {
 	enqueue := func(o any) {
+		if missed, ok := o.(cache.DeletedFinalStateUnknown); ok {
+			o = missed.Obj
+		}
 		switch o := o.(type) {
 		case *snapshotv1.VolumeSnapshot:
 			c.work.Add(o.Name)

@@ -34,5 +34,14 @@ func (i identity) GetPluginCapabilities(context.Context, *csi.GetPluginCapabilit
 			Type: &csi.PluginCapability_Service_{Service: &csi.PluginCapability_Service{Type: service}},
 		})
 	}
+	if i.d.has(CapExpand) {
+		expansion := &csi.PluginCapability_VolumeExpansion{Type: csi.PluginCapability_VolumeExpansion_ONLINE}
+		if i.d.has(CapOfflineOnly) {
+			expansion.Type = csi.PluginCapability_VolumeExpansion_OFFLINE
+		}
+		reply.Capabilities = append(reply.Capabilities, &csi.PluginCapability{
+			Type: &csi.PluginCapability_VolumeExpansion_{VolumeExpansion: expansion},
+		})
+	}
 	return reply, nil
 }

@@ -3,6 +3,7 @@ package testdriver
 import (
 	"context"
 	"maps"
+	"path"
 	"slices"
 	"strings"
 
@@ -77,7 +78,11 @@ func (c controller) ListSnapshots(_ context.Context, r *csi.ListSnapshotsRequest
 	}
 	reply := &csi.ListSnapshotsResponse{}
 	return reply, c.d.transact(func(s *state) error {
-		isAsked := func(id string) bool { return r.SnapshotId == "" || id == r.SnapshotId }
+		isAsked := func(id string) bool {
+			hasSource := r.SourceVolumeId == "" || s.Snapshots[id].SourceVolume == r.SourceVolumeId
+			// As with Azure, the last part of an ID finds it too.
+			return hasSource && (r.SnapshotId == "" || id == r.SnapshotId || path.Base(id) == r.SnapshotId)
+		}
 		ids, next, err := c.d.page(slices.Sorted(maps.Keys(s.Snapshots)), isAsked, r.StartingToken, int(r.MaxEntries))
 		for _, id := range ids {
 			reply.Entries = append(reply.Entries, &csi.ListSnapshotsResponse_Entry{Snapshot: s.message(s.Snapshots[id])})

@@ -116,7 +116,6 @@ func (c controller) DeleteSnapshot(_ context.Context, r *csi.DeleteSnapshotReque
 	})
 }
 
-// ListSnapshots has only the filter by ID, and no pages.
 type groupController struct {
 	csi.UnimplementedGroupControllerServer
 	d *Driver

@@ -9,6 +9,7 @@ import (
 	"net"
 	"net/http"
 	"net/http/pprof"
+	"os"
 	"strconv"
 	"time"
 
@@ -45,23 +46,30 @@ func (p *process) serveHTTP() error {
 	return p.serve("--http-endpoint", cmp.Or(p.options.http.endpoint, p.options.http.metricsAddress), mux)
 }
 
-// serve adds the metrics to mux. It does nothing without an address.
+// serve adds the metrics to mux. It does nothing without an address. No volume waits for a port: on the host's
+// network the last pod may still have it, so it is bound again in the background.
 func (p *process) serve(flag, address string, mux *http.ServeMux) error {
 	if address == "" {
 		return nil
 	}
 	listener, err := net.Listen("tcp", address)
-	if err != nil {
+	if cannotBind := errors.As(err, new(*os.SyscallError)); err != nil && !cannotBind {
 		return fmt.Errorf("%s: %w", flag, err)
 	}
 	mux.Handle(p.options.http.metricsPath, promhttp.HandlerFor(prometheus.GathererFunc(p.gather), promhttp.HandlerOpts{}))
 	server := &http.Server{Handler: mux, ReadHeaderTimeout: 10 * time.Second}
 	context.AfterFunc(p.services.ctx, func() { _ = server.Close() })
-	p.services.run(func(ctx context.Context) {
-		if err := server.Serve(listener); !errors.Is(err, http.ErrServerClosed) {
-			klog.FromContext(ctx).Error(err, "The HTTP endpoint has stopped")
+	bindAndServe := func() (err error) {
+		if listener == nil {
+			if listener, err = net.Listen("tcp", address); err != nil {
+				return err
+			}
 		}
-	})
+		err, listener = server.Serve(listener), nil
+		return err
+	}
+	// Serve returns only with an error, so this ends with the services.
+	p.services.run(func(ctx context.Context) { _ = persist(ctx, "Cannot listen on "+flag, bindAndServe) })
 	return nil
 }
 

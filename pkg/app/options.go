@@ -129,7 +129,7 @@ func (o *driverOptions) bind(f *role.Flags) {
 	f.Var(&opLimits{values: &o.limits.InFlight, whole: true}, "max-in-flight",
 		"Most calls at once, as create=N,delete=N, or one number for each operation. The operations are "+listOps()+".")
 	f.BoolVar(&o.limits.Adaptive, "adaptive-concurrency", false,
-		"Find how many calls of each kind the backend serves at once. --worker-threads and --max-in-flight, if given, stay ceilings.")
+		"Find how many calls of each kind each class serves at once. --worker-threads and --max-in-flight, if given, stay ceilings.")
 	f.Var(&opLimits{values: &o.limits.PerSecond}, "max-calls-per-second", "Most calls a second, in the same form. Fractions are allowed.")
 	f.IntVar(&o.maxLogLength, "max-grpc-log-length", -1, "Most bytes of each request and reply that are logged from -v=5. -1 is no limit.")
 	f.MayBeNegative("max-grpc-log-length")

@@ -121,7 +121,7 @@ func (o *options) inherit() {
 			o.inheritFlag(r.spec, name)
 		}
 		if o.driver.limits.Adaptive && r.spec.Tuning.Has("worker-threads") && !o.hasGivenWorkers(r.spec) {
-			r.tuning.Workers = driver.MaxAdaptiveLimit
+			r.tuning.Workers, r.tuning.WorkersPerClass = driver.MaxAdaptiveLimit, true
 		}
 		// A start beyond the default maximum is meant; only a given maximum caps it.
 		if backoff := &r.tuning.Backoff; !o.flags.Changed("retry-interval-max") && backoff.Max == role.DefaultBackoff().Max {

@@ -184,10 +184,20 @@ func (s *sidecar) startRoles(services *services) (*leader.Set, error) {
 		}
 		cfg.Roles = append(cfg.Roles, leader.Role{
 			Name: r.spec.Name, Lease: r.spec.Lease(s.driver.Name), Journaled: env.Journal.Store != nil,
-			Lead: func(won leader.Leadership) { lead(role.NewTerm(env, won)) },
+			Lead:      func(won leader.Leadership) { lead(role.NewTerm(env, won)) },
+			NewOutage: func() func() { return s.newOutage(env) },
 		})
 	}
 	return leader.New(cfg), nil
+}
+
+func (s *sidecar) newOutage(env *role.Env) (tell func()) {
+	outage := &report.Outage{Events: s.events}
+	return func() {
+		if down := s.driver.Ready(); down != nil && env.Waiting != nil {
+			outage.Tell(env.Waiting(), down)
+		}
+	}
 }
 
 // startGuards starts those of all roles, since a role that runs elsewhere has its reasons too.

@@ -113,6 +113,11 @@ const (
 	AnnPublishInDoubtUntil = Prefix + "publish-in-doubt-until"
 	// AnnForceDetach, set to "true" on a VolumeAttachment, ends its wait for an unmount. An administrator writes it.
 	AnnForceDetach = Prefix + "force-detach"
+	// AnnDismiss asks to give something up now: on a journal the records with these IDs, with commas between
+	// them, and on a content with this UID the search for its snapshot. The plugin's command dismiss writes it.
+	AnnDismiss = Prefix + "dismiss"
+	// AnnExpandedFor, on a PV, is the size that was asked for when the driver rounded down to the PV's capacity.
+	AnnExpandedFor = Prefix + "expanded-for"
 	// AnnCause, on an event about a failure or a wait, says what kind it is, so that no program has to read the message.
 	AnnCause = Prefix + "cause"
 	// AnnVolume, on a ProvisioningSucceeded event, is the volume's name.
@@ -181,6 +186,7 @@ const (
 	ReasonVolumeGivenUp   = "VolumeGivenUp"
 	ReasonVolumeMissing   = "VolumeMissing"
 	ReasonClaimCopyFailed = "ClaimCopyFailed"
+	ReasonSourceHeld      = "SourceHeld"
 	ReasonRivalDetected   = "RivalDetected"
 	ReasonCapacityFailed  = "CapacityFailed"
 	ReasonAttaching       = "Attaching"
@@ -253,6 +259,8 @@ const (
 	AnnImportChecked = Prefix + "import-checked"
 	// AnnSnapshotExpired, with the content's UID, says that another content deletes its snapshot, so its request is not repeated.
 	AnnSnapshotExpired = Prefix + "expired"
+	// AnnSnapshotMemberOf, on an import, is the content's UID, a slash, and the handle of a group that this cluster does not have.
+	AnnSnapshotMemberOf = Prefix + "member-of"
 )
 
 // Reasons of the snapshotter's events. Those of a group start with "Group". The first three are upstream's.

@@ -59,7 +59,7 @@ func TestTheLivenessProbeAnswersWithoutTheAPIServerAndWithEverySlotTaken(t *test
 
 func TestADriverThatHangsGivesUpItsLeasesAndOneThatOnlyMissesProbesDoesNot(t *testing.T) {
 	s := cluster.Scenario(t, offering(0))
-	class, flags := s.Class("fast"), harness.FastElection("--controllers=provisioner", "--driver-down-grace=15s")
+	class, flags := s.Class("fast"), harness.FastElection("--controllers=provisioner", "--driver-down-grace=6s")
 	leader := s.StartSidecar(flags...)
 	s.WaitBound(s.Claim("first", class))
 	lease := &coordinationv1.Lease{ObjectMeta: s.Meta(wellknown.LeaseName(wellknown.RoleProvisioner, s.DriverName))}
@@ -69,16 +69,16 @@ func TestADriverThatHangsGivesUpItsLeasesAndOneThatOnlyMissesProbesDoesNot(t *te
 	standby.WaitStatus("/healthz", http.StatusOK)
 
 	onLeader := func(c testdriver.Call) bool { return c.Socket == s.Socket.Path }
-	probes := s.Driver.Inject(testdriver.Fault{Method: testdriver.Probe, Match: onLeader, Hang: true})
-	s.WaitHit(probes)
+	s.WaitHit(s.Driver.Inject(testdriver.Fault{Method: testdriver.Probe, Match: onLeader, Hang: true}))
 	s.WaitBound(s.Claim("second", class))
 	if s.Get(lease); *lease.Spec.HolderIdentity != holder {
 		t.Fatal("a missed probe alone cost the Lease")
 	}
 
+	names := s.Driver.Inject(testdriver.Fault{Method: testdriver.PluginInfo, Match: onLeader, Hang: true})
 	s.WaitFor(lease, "to go to the standby", func() bool { return *lease.Spec.HolderIdentity != holder && *lease.Spec.HolderIdentity != "" })
 	leader.WaitMetric("outrigger_driver_up", 0)
 	s.WaitBound(s.Claim("third", class))
-	probes.Remove()
+	names.Remove()
 	leader.WaitMetric("outrigger_driver_up", 1)
 }

@@ -42,7 +42,7 @@ func TestAHealthyLifecycleMakesExactlyTheseAPIRequests(t *testing.T) {
 	expectRequests("attach", "update configmaps", "patch volumeattachments", "patch volumeattachments/status")
 	s.Delete(va)
 	s.WaitGone(va)
-	expectRequests("detach", "list nodes", "patch volumeattachments", "update configmaps")
+	expectRequests("detach", "get nodes", "patch volumeattachments", "update configmaps")
 	s.Delete(claim)
 	s.WaitGone(pv)
 	expectRequests("delete", "list persistentvolumes", "list volumeattachments", "get persistentvolumes", "delete persistentvolumes",

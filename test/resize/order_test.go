@@ -57,7 +57,8 @@ func TestAFailingExpansionNeverHoldsAPod(t *testing.T) {
 
 func TestAVolumeIsNotDeletedWhileItsExpansionRunsOrMayStillLand(t *testing.T) {
 	b := newBed(t, testdriver.CapExpand, "--resizer-timeout=5m", "--late-call-wait=3s")
-	hang := b.Driver.Inject(testdriver.Fault{Method: testdriver.Expand, Hang: true, ErrAfter: status.Error(codes.Unavailable, driverWords)})
+	timedOut := status.Error(codes.DeadlineExceeded, driverWords)
+	hang := b.Driver.Inject(testdriver.Fault{Method: testdriver.Expand, Hang: true, ErrAfter: timedOut})
 	b.Resize(b.claim, "2Gi")
 	b.WaitHit(hang)
 	b.Delete(b.claim)

@@ -184,7 +184,7 @@ func TestASnapshotSaysThatItsDriverHasNone(t *testing.T) {
 	b.expectClean(snapshot)
 }
 
-func TestTheStatusHasTheDriversErrorsAndNeitherAWaitNorAnAPIError(t *testing.T) {
+func TestTheStatusHasTheDriversErrorsAndNoWaitNoTimeoutAndNoAPIError(t *testing.T) {
 	b := newBed(t, allCalls, "--snapshotter-timeout=1s")
 	unreadable := b.api.Inject(proxy.Fault{Verb: "patch", Resource: "volumesnapshotcontents", Status: http.StatusInternalServerError})
 	busy := b.refuse(testdriver.CreateSnapshot, codes.Aborted)
@@ -192,15 +192,14 @@ func TestTheStatusHasTheDriversErrorsAndNeitherAWaitNorAnAPIError(t *testing.T) 
 	b.WaitEvent(snapshot, wellknown.ReasonSnapshotCreationFailed, "injected by the test")
 	unreadable.Remove()
 	b.WaitEvent(snapshot, wellknown.ReasonSnapshotCreating, "still working")
-	expect(b, "the writes to the status", 0, len(b.api.Requests("patch", "volumesnapshotcontents/status")))
-
-	hang := b.Driver.Inject(testdriver.Fault{Method: testdriver.CreateSnapshot, Hang: true})
+	b.Driver.Inject(testdriver.Fault{Method: testdriver.CreateSnapshot, Times: 2, Hang: true})
+	failing := b.refuse(testdriver.CreateSnapshot, codes.Internal)
 	busy.Remove()
 	message := b.waitError(harness.ContentOf(snapshot))
-	expect(b, message, true, strings.Contains(message, "deadline exceeded") && !strings.Contains(message, "Next try"))
-	b.Until("two more timeouts", func() bool { return hang.Hits() > 3 })
+	expect(b, message, true, strings.Contains(message, driverWords) && !strings.Contains(message, "Next try"))
+	b.Until("two more failures", func() bool { return failing.Hits() > 3 })
 	expect(b, "the writes to the status", 1, len(b.api.Requests("patch", "volumesnapshotcontents/status")))
-	hang.Remove()
+	failing.Remove()
 	b.WaitReady(snapshot)
 }
 

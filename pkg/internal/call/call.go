@@ -1,13 +1,14 @@
 // Package call is what every role does around one call to the driver:
 //
 //  1. Caller.Prepare reads its Secret.
-//  2. Call.AwaitSlot waits for room under the limits. The role makes its last checks, and calls.
+//  2. Call.AwaitSlot waits for room under the limits. The role makes its last checks, and calls in Call.Send.
 //  3. OutcomeOf says what the result proves, and Call.Failure is what the reconciler returns for an error.
-//  4. Late remembers a call in doubt, so that its opposite can wait for it.
+//  4. Late remembers a call that got no answer, so that its opposite can wait for it.
 //  5. Patience ends the repeats of a call that nobody waits for.
 package call
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"time"
@@ -45,6 +46,12 @@ type Plan struct {
 	Op driver.Op
 	// Tenant is a namespace. Tenants take turns at the slots.
 	Tenant string
+	// Class is the StorageClass or the snapshot class. Each has an adaptive limit of its own.
+	Class string
+	// Subject is the volume or the node that could be to blame for a refusal, and Place is that for a lack of room, if it is another.
+	Subject, Place string
+	// IfInvalid, if set, is the hint for a request that the driver rejects as it is.
+	IfInvalid string
 	// Secret may be nil.
 	Secret  *corev1.SecretReference
 	Purpose Purpose
@@ -58,6 +65,7 @@ type Call struct {
 
 	caller Caller
 	plan   Plan
+	slot   driver.Slot
 	// missing is why a deletion goes without its Secret.
 	missing error
 }
@@ -89,7 +97,18 @@ func (c Caller) readSecret(ctx context.Context, plan Plan) (map[string]string, e
 
 // AwaitSlot waits until the call may start. That can take long, so the last checks come after it.
 func (c *Call) AwaitSlot(ctx context.Context) (release func(), err error) {
-	return c.caller.Driver.Slot(ctx, c.plan.Op, c.plan.Tenant)
+	c.slot, err = c.caller.Driver.AwaitSlot(ctx, c.plan.Op, c.plan.Class, c.plan.Tenant)
+	return c.slot.Release, err
+}
+
+// Send makes the call, and tells the limits how it went.
+func (c *Call) Send(call func() error) error {
+	return c.slot.Measure(call, func(err error) string {
+		if driver.CodeOf(err) == codes.ResourceExhausted {
+			return cmp.Or(c.plan.Place, c.plan.Subject)
+		}
+		return c.plan.Subject
+	})
 }
 
 // PrepareInSlot is Prepare and then AwaitSlot, for a call that has nothing to check between the two.
@@ -110,7 +129,7 @@ func (c *Call) Failure(err error) *queue.Requeue {
 	if c.missing != nil {
 		err = fmt.Errorf("%w (called without credentials: %s)", err, c.missing.Error())
 	}
-	failure := queue.Retry(err).Poll(c.caller.Secrets.Changed(c.plan.Secret, c.Secrets)...)
+	failure := queue.Retry(err).WithHint(hintFor(c.plan, err)).Poll(c.caller.Secrets.Changed(c.plan.Secret, c.Secrets)...)
 	switch code := driver.CodeOf(err); {
 	case code == codes.Aborted:
 		return failure.ShowAs(queue.Busy).FailAfter(abortedPatience)
@@ -139,7 +158,7 @@ type Outcome int
 const (
 	// NotSent: the call never left this process.
 	NotSent Outcome = iota
-	// InDoubt: the call may have worked, or may yet.
+	// InDoubt: the call may have worked, or the driver may still be at work.
 	InDoubt
 	// Refused: the driver turned the request down before doing anything.
 	Refused

@@ -147,10 +147,15 @@ func TestAbortedIsAFailureOnceItHasLasted(t *testing.T) {
 			})
 			go q.Run(t.Context(), t.Context())
 			q.Add("a")
-			for _, want := range []string{"Aborted after 0s, failure: false", "Aborted after 30s, failure: true"} {
-				if got := <-heard; got != want {
-					t.Errorf("%s: heard %q, want %q", op, got, want)
-				}
+			time.Sleep(abortedPatience + time.Second)
+			if first := <-heard; first != "Aborted after 0s, failure: false" {
+				t.Errorf("%s: heard %q first", op, first)
+			}
+			if followed := <-heard; !strings.HasSuffix(followed, "failure: false") {
+				t.Errorf("%s: heard %q next", op, followed)
+			}
+			if last := <-heard; last != "Aborted after 30s, failure: true" {
+				t.Errorf("%s: heard %q last", op, last)
 			}
 		})
 	}
@@ -232,6 +237,49 @@ func TestWhenACallIsGivenUp(t *testing.T) {
 		patience := Patience{Since: time.Unix(0, 0), Limit: time.Hour, HoldsUpOthers: tc.holdsUpOthers}
 		if got := patience.GivesUp(patience.Since.Add(tc.after), tc.tryIsOver); got != tc.want {
 			t.Errorf("%+v: got %t", tc, got)
+		}
+	}
+}
+
+func TestOnlyACallWithoutAnAnswerMayLandLate(t *testing.T) {
+	for name, tc := range map[string]struct {
+		err  error
+		want bool
+	}{
+		"it succeeded":           {nil, false},
+		"it was not sent":        {new(driver.DownError), false},
+		"it timed out":           {&driver.Error{Code: codes.DeadlineExceeded, Unanswered: true}, true},
+		"its connection broke":   {&driver.Error{Code: codes.Unavailable, Unanswered: true}, true},
+		"its backend timed out":  {&driver.Error{Code: codes.DeadlineExceeded}, true},
+		"its backend is away":    {&driver.Error{Code: codes.Unavailable}, false},
+		"an earlier one is busy": {&driver.Error{Code: codes.Aborted}, false},
+		"it failed":              {&driver.Error{Code: codes.Internal}, false},
+	} {
+		if got := MayLandLate(tc.err); got != tc.want {
+			t.Errorf("%s: got %t", name, got)
+		}
+	}
+}
+
+func TestAHintGoesByTheCause(t *testing.T) {
+	for _, tc := range []struct {
+		plan        Plan
+		code        codes.Code
+		words, want string
+	}{
+		{Plan{Op: driver.OpSnapshot}, codes.Internal, "provided secret is empty", "name it in the snapshot's class"},
+		{planFor(Provide), codes.InvalidArgument, "bad credentials", "Secret tenant/key"},
+		{planFor(Provide), codes.PermissionDenied, "no", "Secret tenant/key"},
+		{Plan{Op: driver.OpCreate}, codes.Internal, "pool (fast) not found", "what the StorageClass or the data source names"},
+		{Plan{Op: driver.OpCreate}, codes.InvalidArgument, "bad type", "Compare the StorageClass"},
+		{Plan{Op: driver.OpExpand, IfInvalid: "Lower it"}, codes.OutOfRange, "too large", "Lower it"},
+		{Plan{Op: driver.OpCreate}, codes.Aborted, "pending", "If this does not end"},
+		{Plan{Op: driver.OpCreate}, codes.ResourceExhausted, "full", "Free some capacity"},
+		{Plan{Op: driver.OpCreate}, codes.Internal, "oops", ""},
+	} {
+		got := hintFor(tc.plan, &driver.Error{Code: tc.code, Message: tc.words})
+		if !strings.Contains(got, tc.want) || tc.want == "" && got != "" {
+			t.Errorf("%s %q: the hint is %q, want %q in it", tc.code, tc.words, got, tc.want)
 		}
 	}
 }

@@ -6,13 +6,23 @@ import (
 	"sync"
 	"time"
 
+	"google.golang.org/grpc/codes"
+
+	"github.com/csi-outrigger/outrigger/pkg/internal/driver"
 	"github.com/csi-outrigger/outrigger/pkg/internal/queue"
 )
 
 // remembered is how long Until still knows of a wait that has ended: longer than any call that began during it.
 const remembered = time.Hour
 
-// Late remembers until when calls in doubt may still land. CSI cannot fence such a call, so its opposite waits for
+// MayLandLate reports whether a call got no answer, from the driver or, as that says, from its backend. Any other
+// error is the end of its call. Aborted tells of an earlier one, which has a wait of its own.
+func MayLandLate(err error) bool {
+	code := driver.CodeOf(err)
+	return code == codes.DeadlineExceeded || code == codes.Canceled || code != codes.OK && !driver.Answered(err)
+}
+
+// Late remembers until when such calls may still land. CSI cannot fence one, so its opposite waits for
 // --late-call-wait. A key names what one kind of call works on, such as a volume. A Late lasts for one term.
 type Late struct {
 	wait    time.Duration
@@ -30,7 +40,7 @@ func NewLate(wait time.Duration) *Late {
 
 // Note takes the result of a call of this term.
 func (l *Late) Note(key string, err error) {
-	if OutcomeOf(err) == InDoubt {
+	if MayLandLate(err) {
 		l.Expect(key)
 	}
 }
@@ -86,10 +96,13 @@ func (l *Late) Left(key string) time.Duration { return max(0, time.Until(l.Until
 // LeftOfLastTerm is how long any call of the last leader may still land, or zero.
 func (l *Late) LeftOfLastTerm() time.Duration { return max(0, time.Until(l.started.Add(l.wait))) }
 
+// LateHint is the way out of every wait for a late call.
+const LateHint = "That ends by itself; lower the flag if calls to this backend never land late"
+
 // Await returns nil once no call for key can land any more. Until then it returns a wait that says why.
 func (l *Late) Await(key, why string) error {
 	if left := l.Left(key); left > 0 {
-		return queue.Wait(errors.New(why)).After(left)
+		return queue.Wait(errors.New(why)).WithHint(LateHint).After(left)
 	}
 	return nil
 }
@@ -112,3 +125,16 @@ func (p Patience) GivesUp(now time.Time, tryIsOver bool) bool {
 	outOfTime := !now.Before(p.Deadline())
 	return outOfTime && (tryIsOver || p.HoldsUpOthers)
 }
+
+// answeredPatience is how long a doubt holds up other objects if every call was answered, and the last not with Aborted.
+// It leaves Kubernetes as long again to finish their deletion within two minutes.
+const answeredPatience = time.Minute
+
+// AfterAnswers returns the patience for such a doubt.
+func (p Patience) AfterAnswers() Patience {
+	p.Limit = min(p.Limit, answeredPatience)
+	return p
+}
+
+// DismissHint says how to give up a record or a doubt at once.
+func DismissHint(name string) string { return "To give it up now: kubectl outrigger dismiss " + name }

@@ -52,6 +52,11 @@ func (s *Secrets) Get(ctx context.Context, ref *corev1.SecretReference) (map[str
 	if data := s.cached(*ref); data != nil {
 		return data, nil
 	}
+	return s.live(ctx, ref)
+}
+
+// live asks the API server.
+func (s *Secrets) live(ctx context.Context, ref *corev1.SecretReference) (map[string]string, error) {
 	key := cache.Key(ref.Namespace, ref.Name)
 	var read singleflight.Result
 	select {
@@ -68,7 +73,7 @@ func (s *Secrets) Get(ctx context.Context, ref *corev1.SecretReference) (map[str
 	return maps.Clone(read.Val.(map[string]string)), nil
 }
 
-// Changed returns the poll for a Secret appearing (if seen is nil) or getting other data.
+// Changed returns the poll for a Secret appearing (if seen is nil) or getting other data. It does not wait for the cache to expire.
 func (s *Secrets) Changed(ref *corev1.SecretReference, seen map[string]string) []queue.Poll {
 	if ref == nil {
 		return nil
@@ -80,7 +85,7 @@ func (s *Secrets) Changed(ref *corev1.SecretReference, seen map[string]string) [
 	return []queue.Poll{{
 		Topic: "secret/" + cache.Key(ref.Namespace, ref.Name) + "/" + before,
 		Ready: func(ctx context.Context) bool {
-			data, err := s.Get(ctx, ref)
+			data, err := s.live(ctx, ref)
 			return err == nil && digest(data) != before
 		},
 	}}

@@ -93,7 +93,12 @@ func snapshotsIn(namespace string) Custom {
 // Snapshot is what a restore reads of a VolumeSnapshot.
 type Snapshot struct {
 	metav1.ObjectMeta `json:"metadata"`
-	Status            struct {
+	Spec              struct {
+		Source struct {
+			Content string `json:"volumeSnapshotContentName"`
+		} `json:"source"`
+	} `json:"spec"`
+	Status struct {
 		Content     string             `json:"boundVolumeSnapshotContentName"`
 		ReadyToUse  bool               `json:"readyToUse"`
 		RestoreSize *resource.Quantity `json:"restoreSize"`

@@ -60,6 +60,14 @@ func NamespaceOf(pv *corev1.PersistentVolume) string {
 	return pv.Spec.ClaimRef.Namespace
 }
 
+// ClassNameOf returns the name of the class of a PV, which may be nil, or "".
+func ClassNameOf(pv *corev1.PersistentVolume) string {
+	if pv == nil {
+		return ""
+	}
+	return storagehelpers.GetPersistentVolumeClass(pv)
+}
+
 // ClassOf returns a PV's class from the cache, or nil.
 func (c *Cluster) ClassOf(pv *corev1.PersistentVolume) *storagev1.StorageClass {
 	return c.Classes.Get(storagehelpers.GetPersistentVolumeClass(pv))

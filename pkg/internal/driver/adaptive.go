@@ -14,7 +14,7 @@ const (
 	// backlogLimit replaces firstLimit when calls first wait for it. The first answers
 	// say nothing about the calls behind them, which may already be in a long queue.
 	backlogLimit = firstLimit / 2
-	// MaxAdaptiveLimit is also the number of workers that it takes to use it.
+	// MaxAdaptiveLimit is also the number of workers that a class needs to use it.
 	MaxAdaptiveLimit = 200
 )
 

@@ -1,15 +1,9 @@
 package driver
 
 import (
-	"cmp"
 	"context"
-	"encoding/base64"
-	"encoding/hex"
-	"errors"
 	"fmt"
-	"maps"
 	"slices"
-	"strconv"
 	"strings"
 	"time"
 
@@ -41,7 +35,7 @@ func call[Request proto.Message, Reply any](
 	request Request,
 	secrets map[string]string,
 	migrated bool,
-) (_ Reply, err error) {
+) (Reply, error) {
 	var none Reply
 	if err := c.Ready(); err != nil {
 		return none, err
@@ -56,8 +50,10 @@ func call[Request proto.Message, Reply any](
 	}
 	ctx, cancel := context.WithTimeout(ctx, c.Timeout)
 	defer cancel()
-	end := c.sampleCall(request)
-	defer func() { end(err) }()
+	began := new(time.Now())
+	c.running.Set(began, true)
+	defer c.running.Delete(began)
+	secrets = notShownBy(request, secrets)
 	var header, trailer metadata.MD
 	reply, err := m(ctx, request, callInfo{migrated: migrated, secrets: secrets}, grpc.Header(&header), grpc.Trailer(&trailer))
 	if err != nil {
@@ -165,14 +161,17 @@ func (c Client) CreateSnapshot(ctx context.Context, request *csi.CreateSnapshotR
 }
 
 // FindSnapshot looks a snapshot up. Some drivers ignore the filter, so only an entry with that ID counts.
+// Some take a bare name, and answer with the whole ID.
 func (c Client) FindSnapshot(ctx context.Context, id string, secrets map[string]string) (*csi.Snapshot, error) {
 	const name = "ListSnapshots"
 	reply, err := call(ctx, c, name, c.controller().ListSnapshots, &csi.ListSnapshotsRequest{SnapshotId: id, Secrets: secrets}, secrets, false)
 	if err != nil {
 		return nil, err
 	}
-	for _, entry := range reply.GetEntries() {
-		if entry.GetSnapshot().GetSnapshotId() == id {
+	entries := reply.GetEntries()
+	for _, entry := range entries {
+		found := entry.GetSnapshot().GetSnapshotId()
+		if found == id || len(entries) == 1 && strings.HasSuffix(found, "/"+id) {
 			return entry.GetSnapshot(), nil
 		}
 	}
@@ -210,85 +209,4 @@ func (c Client) GetGroupSnapshot(ctx context.Context, request *csi.GetVolumeGrou
 func (c Client) DeleteGroupSnapshot(ctx context.Context, request *csi.DeleteVolumeGroupSnapshotRequest) error {
 	_, err := call(ctx, c, "DeleteVolumeGroupSnapshot", c.groups().DeleteVolumeGroupSnapshot, request, request.Secrets, false)
 	return err
-}
-
-// DownError means that a call was not sent, because the driver is away.
-type DownError struct{ cause error }
-
-func (e *DownError) Error() string { return "the CSI driver is down: " + e.cause.Error() }
-
-// Advice says what to do.
-func (e *DownError) Advice() string {
-	return "Check the driver's container, beside Outrigger's; work resumes as soon as it is back"
-}
-
-// Error is a call that was sent and did not succeed. It is deliberately not a
-// gRPC status: the provisioning library would park InvalidArgument for five minutes.
-type Error struct {
-	Call string
-	Code codes.Code
-	// Message is the driver's words, without any secret of the request.
-	Message string
-	// Unanswered says that the error is not the driver's: the call timed out, or its connection broke.
-	Unanswered bool
-}
-
-func (e *Error) Error() string {
-	return fmt.Sprintf("%s failed with %s: %s", e.Call, e.Code, e.Message)
-}
-
-// Advice says what to do.
-func (e *Error) Advice() string {
-	switch e.Code {
-	case codes.DeadlineExceeded:
-		return "The call may still take effect and is repeated; raise --timeout if the backend needs longer"
-	case codes.Canceled, codes.Unavailable, codes.Aborted:
-		return "The call may still take effect and is repeated; check the driver's log if this lasts"
-	case codes.InvalidArgument, codes.OutOfRange, codes.Unimplemented:
-		return "Compare the StorageClass, the size and the access modes with what the driver supports"
-	case codes.ResourceExhausted:
-		return "Free some capacity or raise the limit in the backend"
-	case codes.Unauthenticated, codes.PermissionDenied:
-		return "Check the driver's credentials and the Secret that the StorageClass names"
-	case codes.NotFound:
-		return "Check in the backend that what the driver names still exists"
-	default:
-		return "Check the driver's log and the backend"
-	}
-}
-
-// Answered reports whether err is the driver's own reply to a call, whatever its code.
-func Answered(err error) bool {
-	var e *Error
-	return errors.As(err, &e) && !e.Unanswered
-}
-
-// CodeOf returns the gRPC code of a call that was sent, and OK for any other error.
-func CodeOf(err error) codes.Code {
-	if e, wasSent := errors.AsType[*Error](err); wasSent {
-		return e.Code
-	}
-	return codes.OK
-}
-
-// redact removes the values of secrets from text, in the spellings that drivers
-// print. Shorter values than four bytes would match ordinary words, and hide nothing.
-func redact(text string, secrets map[string]string) string {
-	values := slices.SortedFunc(maps.Values(secrets), func(a, b string) int { return cmp.Compare(len(b), len(a)) })
-	var pairs []string
-	for _, value := range values {
-		if len(value) < 4 {
-			continue
-		}
-		quoted := strconv.Quote(value)
-		for _, spelling := range []string{
-			value, strings.TrimSpace(value), quoted[1 : len(quoted)-1], hex.EncodeToString([]byte(value)),
-			base64.StdEncoding.EncodeToString([]byte(value)), base64.RawURLEncoding.EncodeToString([]byte(value)),
-		} {
-			if spelling != "" {
-				pairs = append(pairs, spelling, "***")
-			}
-		}
-	}
-	return strings.NewReplacer(pairs...).Replace(text)
 }

@@ -49,10 +49,10 @@ type Config struct {
 
 // Connection survives the driver's restarts.
 type Connection struct {
-	cfg   Config
-	conn  *grpc.ClientConn
-	gates map[Op]*gate
-	onUp  syncx.Map[*func(), bool]
+	cfg      Config
+	conn     *grpc.ClientConn
+	limits   map[Op]*opLimits
+	onChange syncx.Map[*func(), bool]
 	// operations is nil until the driver is known, which is before any concurrent call.
 	operations *prometheus.HistogramVec
 	migratable bool
@@ -64,6 +64,8 @@ type Connection struct {
 	latest atomic.Pointer[Driver]
 	// silentSince is when the first probe since the driver's last answer was sent, or nil.
 	silentSince atomic.Pointer[time.Time]
+	// running has the start of each role's call that is under way.
+	running syncx.Map[*time.Time, bool]
 
 	mu        sync.Mutex
 	downSince time.Time
@@ -87,9 +89,9 @@ func SocketPath(address string) (string, error) {
 
 // New returns a Connection that is down until Connect.
 func New(cfg Config) (*Connection, error) {
-	d := &Connection{cfg: cfg, gates: cfg.Limits.gates(), downSince: time.Now(), downCause: errors.New("it has not answered yet")}
+	d := &Connection{cfg: cfg, limits: cfg.Limits.perOp(), downSince: time.Now(), downCause: errors.New("it has not answered yet")}
 	d.registerUp()
-	registerLimits(cfg.Registry, d.gates)
+	registerLimits(cfg.Registry, d.limits)
 	var err error
 	d.conn, err = grpc.NewClient("passthrough:///localhost",
 		grpc.WithTransportCredentials(insecure.NewCredentials()),
@@ -161,21 +163,17 @@ func (d *Connection) current() bool {
 }
 
 func (d *Connection) identify(ctx context.Context) error {
+	if d.saysNotReady(ctx) {
+		return errors.New("its Probe says that it is not ready")
+	}
 	ctx, cancel := context.WithTimeout(ctx, d.cfg.Timeout)
 	defer cancel()
-	ready, err := rpc.Probe(ctx, d.conn)
+	dial := d.dials.Load()
+	name, err := rpc.GetDriverName(ctx, d.conn)
 	if err != nil {
 		if cause := d.dialErr.Load(); cause != nil && *cause != nil {
 			return *cause
 		}
-		return err
-	}
-	if !ready {
-		return errors.New("its Probe says that it is not ready")
-	}
-	dial := d.dials.Load()
-	name, err := rpc.GetDriverName(ctx, d.conn)
-	if err != nil {
 		return err
 	}
 	if known := d.latest.Load(); known != nil && name != known.Name {
@@ -199,12 +197,12 @@ func (d *Connection) setDown(cause error) {
 	d.downCause = cause
 	d.mu.Unlock()
 	if cause == nil {
-		d.notifyUp()
+		d.notify()
 	}
 }
 
-func (d *Connection) notifyUp() {
-	for f := range d.onUp.Snapshot() {
+func (d *Connection) notify() {
+	for f := range d.onChange.Snapshot() {
 		(*f)()
 	}
 }
@@ -216,29 +214,39 @@ func (d *Connection) Ready() error {
 	d.mu.Unlock()
 	switch {
 	case cause != nil:
-		return &DownError{cause}
+		return d.down(cause)
 	case !d.current():
-		return &DownError{errors.New("its socket closed")}
+		return d.down(errors.New("its socket closed"))
 	case d.hungFor() > 0:
-		return &DownError{fmt.Errorf("it has answered no call for over %s", d.hangGrace())}
+		return d.down(fmt.Errorf("it has answered no call for over %s", d.hangGrace()))
 	}
 	return nil
 }
 
-// DownFor returns how long the driver has been away, or zero.
+func (d *Connection) down(cause error) error {
+	if known := d.latest.Load(); known != nil {
+		return &DownError{driver: known.Name, cause: cause}
+	}
+	return &DownError{cause: cause}
+}
+
+// DownFor returns how long the driver has been away, or zero. One that is silent is not away while it may be at work on a call.
 func (d *Connection) DownFor() time.Duration {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if d.downCause == nil {
-		return d.hungFor()
+	if d.downCause != nil {
+		return max(time.Since(d.downSince), 1)
 	}
-	return max(time.Since(d.downSince), 1)
+	if hung := d.hungFor(); hung > 0 && !d.mayBeBusy() {
+		return hung
+	}
+	return 0
 }
 
-// OnUp calls f each time the driver comes back, until cancel is called.
-func (d *Connection) OnUp(f func()) (cancel func()) {
-	d.onUp.Set(&f, true)
-	return func() { d.onUp.Delete(&f) }
+// OnChange calls f each time the driver comes back, or has been away for Config.HangGrace, until cancel is called.
+func (d *Connection) OnChange(f func()) (cancel func()) {
+	d.onChange.Set(&f, true)
+	return func() { d.onChange.Delete(&f) }
 }
 
 // gRPC's own pool gives every message over 32 KiB a buffer of 1 MiB. With a segment for each of 1,000
@@ -251,6 +259,8 @@ type Capabilities struct {
 	Topology, Capacity, Snapshot, Clone, Modify           bool
 	SingleNodeMultiWriter, Expand, ListSnapshots          bool
 	List, GetVolume                                       bool
+	// ExpandOffline says that a volume grows only while it is not published.
+	ExpandOffline bool
 }
 
 // Driver is a driver as it described itself, and never changes. When the driver comes back
@@ -276,7 +286,7 @@ func (d *Driver) Ready() error {
 	}
 	select {
 	case <-d.outdated:
-		return &DownError{errors.New("it came back with other capabilities, and Outrigger is restarting its roles")}
+		return d.down(errors.New("it came back with other capabilities, and Outrigger is restarting its roles"))
 	default:
 		return nil
 	}
@@ -298,7 +308,11 @@ func (d *Connection) describe(name string, able Capabilities) {
 }
 
 func capabilities(ctx context.Context, conn *grpc.ClientConn) (Capabilities, error) {
-	plugin, err := rpc.GetPluginCapabilities(ctx, conn)
+	reply, err := csi.NewIdentityClient(conn).GetPluginCapabilities(ctx, &csi.GetPluginCapabilitiesRequest{})
+	plugin, expands := map[csi.PluginCapability_Service_Type]bool{}, map[csi.PluginCapability_VolumeExpansion_Type]bool{}
+	for _, capability := range reply.GetCapabilities() {
+		plugin[capability.GetService().GetType()], expands[capability.GetVolumeExpansion().GetType()] = true, true
+	}
 	if err != nil || !plugin[csi.PluginCapability_Service_CONTROLLER_SERVICE] {
 		return Capabilities{}, err
 	}
@@ -315,6 +329,7 @@ func capabilities(ctx context.Context, conn *grpc.ClientConn) (Capabilities, err
 		Capacity:              has[csi.ControllerServiceCapability_RPC_GET_CAPACITY],
 		Snapshot:              has[csi.ControllerServiceCapability_RPC_CREATE_DELETE_SNAPSHOT],
 		Expand:                has[csi.ControllerServiceCapability_RPC_EXPAND_VOLUME],
+		ExpandOffline:         expands[csi.PluginCapability_VolumeExpansion_OFFLINE] && !expands[csi.PluginCapability_VolumeExpansion_ONLINE],
 		ListSnapshots:         has[csi.ControllerServiceCapability_RPC_LIST_SNAPSHOTS],
 		Clone:                 has[csi.ControllerServiceCapability_RPC_CLONE_VOLUME],
 		Modify:                has[csi.ControllerServiceCapability_RPC_MODIFY_VOLUME],

@@ -8,6 +8,8 @@ import (
 	"testing"
 	"testing/synctest"
 	"time"
+
+	"github.com/container-storage-interface/spec/lib/go/csi"
 )
 
 func TestADriverThatEchoesASecretIsRedacted(t *testing.T) {
@@ -42,7 +44,7 @@ func TestSlotsKeepTheLimitsAndTenantsTakeTurns(t *testing.T) {
 		"per second": {PerSecond: map[Op]float64{OpCreate: 1}},
 	} {
 		synctest.Test(t, func(t *testing.T) {
-			d, start := &Driver{Connection: &Connection{gates: limits.gates()}}, time.Now()
+			d, start := &Driver{Connection: &Connection{limits: limits.perOp()}}, time.Now()
 			var mu sync.Mutex
 			var got []string
 			var calls sync.WaitGroup
@@ -53,7 +55,7 @@ func TestSlotsKeepTheLimitsAndTenantsTakeTurns(t *testing.T) {
 					if tenant == "impatient" {
 						cancel()
 					}
-					release, err := d.Slot(ctx, OpCreate, tenant)
+					slot, err := d.AwaitSlot(ctx, OpCreate, "class", tenant)
 					if err != nil {
 						return
 					}
@@ -61,7 +63,7 @@ func TestSlotsKeepTheLimitsAndTenantsTakeTurns(t *testing.T) {
 					got = append(got, fmt.Sprint(tenant, " ", time.Since(start)))
 					mu.Unlock()
 					time.Sleep(time.Second)
-					release()
+					slot.Release()
 				})
 				synctest.Wait()
 			}
@@ -71,4 +73,35 @@ func TestSlotsKeepTheLimitsAndTenantsTakeTurns(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestOnlyAValueThatTheRequestShowsAnywayStaysInAnError(t *testing.T) {
+	secrets := map[string]string{"userID": "kubernetes", "userKey": "hunter22"}
+	request := &csi.CreateVolumeRequest{Parameters: map[string]string{"pool": "kubernetes", "note": "hunter22"}, Secrets: secrets}
+	const want = "pool kubernetes not found, with key ***"
+	if got := redact("pool kubernetes not found, with key hunter22", notShownBy(request, secrets)); got != want {
+		t.Errorf("got %q, want %q", got, want)
+	}
+}
+
+func TestAClassAtItsAdaptiveLimitHoldsBackNoOther(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		limits := Limits{Adaptive: true, InFlight: map[Op]float64{OpCreate: firstLimit + 1}}
+		d := &Driver{Connection: &Connection{limits: limits.perOp()}}
+		var mu sync.Mutex
+		admitted := map[string]int{}
+		for _, class := range append(slices.Repeat([]string{"dead"}, 2*firstLimit), "healthy") {
+			go func() {
+				if _, err := d.AwaitSlot(t.Context(), OpCreate, class, "tenant"); err == nil {
+					mu.Lock()
+					defer mu.Unlock()
+					admitted[class]++
+				}
+			}()
+			synctest.Wait()
+		}
+		if admitted["dead"] != firstLimit || admitted["healthy"] != 1 {
+			t.Errorf("admitted %v", admitted)
+		}
+	})
 }

@@ -1,16 +1,14 @@
 package driver
 
 import (
-	"cmp"
 	"context"
-	"fmt"
+	"maps"
+	"slices"
 	"sync"
 	"time"
 
-	"github.com/container-storage-interface/spec/lib/go/csi"
 	"github.com/prometheus/client_golang/prometheus"
 	"google.golang.org/grpc/codes"
-	"google.golang.org/protobuf/proto"
 
 	"github.com/csi-outrigger/outrigger/pkg/internal/queue"
 )
@@ -43,37 +41,132 @@ type Limits struct {
 	Adaptive bool
 }
 
-func (l Limits) gates() map[Op]*gate {
-	gates := map[Op]*gate{}
+// opLimits are those of one Op.
+type opLimits struct {
+	// fixed is nil unless a flag limits the Op.
+	fixed    *gate
+	adaptive bool
+
+	mu sync.Mutex
+	// byClass has the adaptive limits, since classes can be different backends.
+	byClass map[string]*gate
+}
+
+func (l Limits) perOp() map[Op]*opLimits {
+	all := map[Op]*opLimits{}
 	for _, op := range Ops() {
+		all[op] = &opLimits{adaptive: l.Adaptive, byClass: map[string]*gate{}}
 		g := &gate{limit: int(l.InFlight[op])}
 		if rate := l.PerSecond[op]; rate > 0 {
 			g.spacing = time.Duration(float64(time.Second) / rate)
 		}
-		if l.Adaptive {
-			g.adaptive = &adaptiveLimit{limit: firstLimit}
-		}
-		if g.limit > 0 || g.spacing > 0 || l.Adaptive {
-			gates[op] = g
+		if g.limit > 0 || g.spacing > 0 {
+			all[op].fixed = g
 		}
 	}
-	return gates
+	return all
 }
 
-// Slot waits until a call of the given kind may start; tenants take turns. The
-// caller makes its last checks, calls, and then releases the slot. The call's
-// timeout does not run meanwhile.
-func (d *Driver) Slot(ctx context.Context, op Op, tenant string) (release func(), err error) {
-	g := d.gates[op]
+// ofClass returns nil without an adaptive limit.
+func (l *opLimits) ofClass(class string) *gate {
+	if l == nil || !l.adaptive {
+		return nil
+	}
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.forgetUnused()
+	if l.byClass[class] == nil {
+		l.byClass[class] = &gate{adaptive: &adaptiveLimit{limit: firstLimit}}
+	}
+	l.byClass[class].used = time.Now()
+	return l.byClass[class]
+}
+
+// forgetUnused is for classes that may be gone. The caller holds l.mu.
+func (l *opLimits) forgetUnused() {
+	maps.DeleteFunc(l.byClass, func(_ string, g *gate) bool { return time.Since(g.used) > time.Hour })
+}
+
+// lowest is the limit of the class that has the least, or 0 for none.
+func (l *opLimits) lowest() int {
+	var limits []int
+	if l.fixed != nil && l.fixed.limit > 0 {
+		limits = append(limits, l.fixed.limit)
+	}
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.forgetUnused()
+	for _, g := range l.byClass {
+		g.locked(func() { limits = append(limits, g.presentLimit()) })
+	}
+	if l.adaptive && len(l.byClass) == 0 {
+		limits = append(limits, firstLimit)
+	}
+	if len(limits) == 0 {
+		return 0
+	}
+	return slices.Min(limits)
+}
+
+// Slot is the room for one call. The zero value is under no limit.
+type Slot struct {
+	// Either gate may be nil.
+	class, fixed *gate
+}
+
+// AwaitSlot waits until a call of the given kind may start; tenants take turns. The caller makes its
+// last checks, calls, and then releases the slot. The call's timeout does not run meanwhile.
+func (d *Driver) AwaitSlot(ctx context.Context, op Op, class, tenant string) (Slot, error) {
+	limits := d.limits[op]
+	if limits == nil {
+		return Slot{}, nil
+	}
+	// In this order, so that a class which is held back takes up none of the others' room.
+	slot := Slot{class: limits.ofClass(class), fixed: limits.fixed}
+	if err := slot.class.enter(ctx, tenant); err != nil {
+		return Slot{}, err
+	}
+	if err := slot.fixed.enter(ctx, tenant); err != nil {
+		slot.class.leave()
+		return Slot{}, err
+	}
+	return slot, nil
+}
+
+// Release ends the slot.
+func (s Slot) Release() {
+	s.fixed.leave()
+	s.class.leave()
+}
+
+// Measure makes a call, and tells an adaptive limit how it went. Subject returns what could be to blame for an error.
+func (s Slot) Measure(call func() error, subject func(error) string) (err error) {
+	g := s.class
 	if g == nil {
-		return func() {}, nil
+		return call()
 	}
-	return g.enter(ctx, tenant)
+	start, inFlight := time.Now(), 0
+	g.locked(func() {
+		g.calling++
+		inFlight = g.calling
+	})
+	defer g.locked(func() {
+		g.calling--
+		if wasSent := err == nil || CodeOf(err) != codes.OK; wasSent {
+			g.adaptive.observe(sample{
+				result: resultOf(err), took: time.Since(start), inFlight: inFlight, subject: subject(err), heldOthers: g.waiting.Len() > 0,
+			})
+		}
+	})
+	return call()
 }
 
+// A gate has either fixed limits or an adaptive one.
 type gate struct {
 	limit   int
 	spacing time.Duration
+	// used is guarded by the lock of its opLimits.
+	used time.Time
 
 	mu       sync.Mutex
 	adaptive *adaptiveLimit
@@ -89,12 +182,16 @@ type ticket struct {
 	abandoned bool
 }
 
-func (g *gate) enter(ctx context.Context, tenant string) (func(), error) {
+// enter returns at once if there is no gate.
+func (g *gate) enter(ctx context.Context, tenant string) error {
+	if g == nil {
+		return nil
+	}
 	t := &ticket{granted: make(chan struct{})}
 	g.locked(func() { g.waiting.Push(tenant, t) })
 	select {
 	case <-t.granted:
-		return func() { g.locked(func() { g.inFlight-- }) }, nil
+		return nil
 	case <-ctx.Done():
 		g.locked(func() {
 			select {
@@ -104,7 +201,13 @@ func (g *gate) enter(ctx context.Context, tenant string) (func(), error) {
 				t.abandoned = true
 			}
 		})
-		return nil, ctx.Err()
+		return ctx.Err()
+	}
+}
+
+func (g *gate) leave() {
+	if g != nil {
+		g.locked(func() { g.inFlight-- })
 	}
 }
 
@@ -113,7 +216,7 @@ func (g *gate) presentLimit() int {
 	if g.adaptive == nil {
 		return g.limit
 	}
-	return min(g.adaptive.limit, cmp.Or(g.limit, MaxAdaptiveLimit))
+	return g.adaptive.limit
 }
 
 // locked makes a change and then admits whoever may now enter.
@@ -136,67 +239,6 @@ func (g *gate) locked(change func()) {
 	}
 }
 
-// sampleCall tells an adaptive limit of a call that starts now. What it returns takes the call's error.
-func (d *Connection) sampleCall(request proto.Message) (end func(error)) {
-	op, subject := describeCall(request)
-	g := d.gates[op]
-	if g == nil || g.adaptive == nil {
-		return func(error) {}
-	}
-	s, start := sample{subject: subject}, time.Now()
-	g.locked(func() {
-		g.calling++
-		s.inFlight = g.calling
-	})
-	return func(err error) {
-		s.result, s.took = resultOf(err), time.Since(start)
-		if place := placeOf(request); place != "" && CodeOf(err) == codes.ResourceExhausted {
-			s.subject = place
-		}
-		g.locked(func() {
-			g.calling--
-			s.heldOthers = g.waiting.Len() > 0
-			g.adaptive.observe(s)
-		})
-	}
-}
-
-// describeCall returns "" for a call that puts no work on the backend.
-func describeCall(request proto.Message) (_ Op, subject string) {
-	switch r := request.(type) {
-	case *csi.CreateVolumeRequest:
-		return OpCreate, r.Name
-	case *csi.DeleteVolumeRequest:
-		return OpDelete, r.VolumeId
-	case *csi.ControllerPublishVolumeRequest:
-		return OpPublish, r.NodeId
-	case *csi.ControllerUnpublishVolumeRequest:
-		return OpUnpublish, r.NodeId
-	case *csi.ControllerExpandVolumeRequest:
-		return OpExpand, r.VolumeId
-	case *csi.ControllerModifyVolumeRequest:
-		return OpModify, r.VolumeId
-	case *csi.CreateSnapshotRequest:
-		return OpSnapshot, r.SourceVolumeId
-	case *csi.CreateVolumeGroupSnapshotRequest:
-		return OpSnapshot, r.Name
-	case *csi.DeleteSnapshotRequest:
-		return OpDeleteSnapshot, r.SnapshotId
-	case *csi.DeleteVolumeGroupSnapshotRequest:
-		return OpDeleteSnapshot, r.GroupSnapshotId
-	}
-	return "", ""
-}
-
-// placeOf returns where a volume is to be made, or "".
-func placeOf(request proto.Message) string {
-	create, _ := request.(*csi.CreateVolumeRequest)
-	if preferred := create.GetAccessibilityRequirements().GetPreferred(); len(preferred) > 0 {
-		return fmt.Sprint(preferred[0].GetSegments())
-	}
-	return ""
-}
-
 func resultOf(err error) result {
 	switch code := CodeOf(err); {
 	case err == nil:
@@ -209,15 +251,15 @@ func resultOf(err error) result {
 	return failed
 }
 
-func registerLimits(registry prometheus.Registerer, gates map[Op]*gate) {
-	for op, g := range gates {
+func registerLimits(registry prometheus.Registerer, all map[Op]*opLimits) {
+	for op, limits := range all {
+		if limits.fixed == nil && !limits.adaptive {
+			continue
+		}
 		options := prometheus.GaugeOpts{
-			Name: "outrigger_concurrency_limit", Help: "Calls that may be under way at once. 0 is no limit.",
+			Name: "outrigger_concurrency_limit", Help: "Calls that may be under way at once, in the class with the lowest limit. 0 is no limit.",
 			ConstLabels: prometheus.Labels{"operation": string(op)},
 		}
-		registry.MustRegister(prometheus.NewGaugeFunc(options, func() (limit float64) {
-			g.locked(func() { limit = float64(g.presentLimit()) })
-			return limit
-		}))
+		registry.MustRegister(prometheus.NewGaugeFunc(options, func() float64 { return float64(limits.lowest()) }))
 	}
 }

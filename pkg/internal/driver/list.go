@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"time"
 
@@ -39,11 +40,26 @@ func (c Client) EachVolume(ctx context.Context, pageSize int32, visit func(*csi.
 
 // EachSnapshot is the same for ListSnapshots.
 func (c Client) EachSnapshot(ctx context.Context, pageSize int32, visit func(*csi.Snapshot) bool) error {
+	return c.eachSnapshot(ctx, &csi.ListSnapshotsRequest{MaxEntries: pageSize}, visit)
+}
+
+// SnapshotsOf returns the IDs of a volume's snapshots. Drivers spell a source in other ways than its PV, so every entry counts.
+func (c Client) SnapshotsOf(ctx context.Context, volume string, secrets map[string]string) ([]string, error) {
+	ids := map[string]bool{}
+	err := c.eachSnapshot(ctx, &csi.ListSnapshotsRequest{SourceVolumeId: volume, Secrets: secrets}, func(s *csi.Snapshot) bool {
+		isNew := !ids[s.GetSnapshotId()]
+		ids[s.GetSnapshotId()] = true
+		return isNew
+	})
+	return slices.Sorted(maps.Keys(ids)), err
+}
+
+func (c Client) eachSnapshot(ctx context.Context, request *csi.ListSnapshotsRequest, visit func(*csi.Snapshot) bool) error {
 	const name = "ListSnapshots"
 	visitEntry := func(entry *csi.ListSnapshotsResponse_Entry) bool { return visit(entry.GetSnapshot()) }
 	return c.readPages(name, func(token string) (string, int, error) {
-		request := &csi.ListSnapshotsRequest{MaxEntries: pageSize, StartingToken: token}
-		page, err := call(ctx, c, name, c.controller().ListSnapshots, request, nil, false)
+		request.StartingToken = token
+		page, err := call(ctx, c, name, c.controller().ListSnapshots, request, request.Secrets, false)
 		return page.GetNextToken(), countNew(page.GetEntries(), visitEntry), err
 	})
 }

@@ -15,37 +15,75 @@ import (
 	"github.com/csi-outrigger/outrigger/pkg/internal/syncx"
 )
 
-// A driver can hang with its socket open. It is probed regularly, and counts as down once it has
-// answered no call of any kind for Config.HangGrace. A missed probe alone blocks no call.
+// A driver can hang with its socket open. It is probed regularly, and counts as down once it has answered no call of any
+// kind for Config.HangGrace. Probe decides nothing alone: many drivers ask their backend for it, or wait for their other work.
 
-// minHangGrace keeps a grace of zero from making every slow probe an outage.
-const minHangGrace = 3 * time.Second
+const (
+	// minHangGrace keeps a grace of zero from making every slow probe an outage.
+	minHangGrace = 3 * time.Second
+	// firstProbeTimeout is how long a new connection waits for Probe's answer.
+	firstProbeTimeout = 3 * time.Second
+)
 
 func (d *Connection) hangGrace() time.Duration { return max(d.cfg.HangGrace, minHangGrace) }
+
+// saysNotReady is for a driver that is still starting, and so might take what it has not loaded yet for gone.
+func (d *Connection) saysNotReady(ctx context.Context) bool {
+	ctx, cancel := context.WithTimeout(ctx, firstProbeTimeout)
+	defer cancel()
+	ready, err := rpc.Probe(ctx, d.conn)
+	return err == nil && !ready
+}
 
 // ProbeRegularly returns when ctx ends.
 func (d *Connection) ProbeRegularly(ctx context.Context) {
 	period := min(d.hangGrace()/3, 10*time.Second)
-	for syncx.Sleep(ctx, period) {
-		if !d.current() {
-			d.silentSince.Store(nil) // Watch knows that it is down
-			continue
-		}
-		d.silentSince.CompareAndSwap(nil, new(time.Now()))
-		probeCtx, cancel := context.WithTimeout(ctx, d.hangGrace())
-		_, _ = rpc.Probe(probeCtx, d.conn) // any answer ends the silence
-		cancel()
+	for wasAway := false; syncx.Sleep(ctx, period); {
+		d.askForAnyAnswer(ctx, period)
 		if d.hungFor() > 0 && ctx.Err() == nil {
 			klog.FromContext(ctx).Error(d.Ready(), "The driver hangs", "socket", d.cfg.Socket)
 		}
+		isAway := d.DownFor() >= d.hangGrace()
+		if isAway && !wasAway {
+			d.notify()
+		}
+		wasAway = isAway
 	}
+}
+
+func (d *Connection) askForAnyAnswer(ctx context.Context, probeTimeout time.Duration) {
+	if !d.current() {
+		d.silentSince.Store(nil) // Watch knows that it is down
+		return
+	}
+	d.silentSince.CompareAndSwap(nil, new(time.Now()))
+	ctx, cancel := context.WithTimeout(ctx, d.hangGrace())
+	defer cancel()
+	probeCtx, cancelProbe := context.WithTimeout(ctx, probeTimeout)
+	defer cancelProbe()
+	// Any answer ends the silence, so the results do not matter.
+	_, _ = rpc.Probe(probeCtx, d.conn)
+	if d.silentSince.Load() != nil {
+		_, _ = rpc.GetDriverName(ctx, d.conn)
+	}
+}
+
+// mayBeBusy reports whether a call that began before the silence is still within its timeout. Some drivers serve one call at a time.
+func (d *Connection) mayBeBusy() bool {
+	silent := d.silentSince.Load()
+	for began := range d.running.Snapshot() {
+		if silent == nil || began.Before(*silent) {
+			return true
+		}
+	}
+	return false
 }
 
 func (d *Connection) noteAnswer() {
 	wasHung := d.hungFor() > 0
 	d.silentSince.Store(nil)
 	if wasHung {
-		d.notifyUp()
+		d.notify()
 	}
 }
 

@@ -239,7 +239,9 @@ func ExplainStale(kept string, err error) error {
 	if !errors.Is(err, cache.ErrStale) {
 		return err
 	}
-	return queue.Retryf("the %s is kept until it is certain that nothing uses it: %w", kept, err).ShowAs(queue.Busy)
+	return queue.Retryf("the %s is kept until it is certain that nothing uses it: %w", kept, err).
+		ShowAs(queue.Busy).
+		WithHint("Check the API server if this lasts")
 }
 
 func attachedTo(attachments []*storagev1.VolumeAttachment) Use {
@@ -274,7 +276,7 @@ func (c *Checker) usedOnNode(ctx context.Context, handle string) (*Use, error) {
 				use, err := c.usedOnNode(ctx, handle)
 				return use == nil && err == nil
 			}
-			return &Use{Because: "node " + node.Name + " still lists it as in use", Until: "that ends", Ended: ended}, nil
+			return &Use{Because: "node " + node.Name + " still lists it as in use", Until: "its pod there has stopped", Ended: ended}, nil
 		}
 	}
 	return nil, nil

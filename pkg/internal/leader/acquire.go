@@ -139,7 +139,7 @@ func (s *Set) acquire(ctx context.Context, role Role) (_ *coordinationv1.Lease, 
 			s.awaitVacancy(ctx, role.Lease, lease, taken)
 		case s.cfg.DriverDown() > 0:
 			c.freeSince = time.Time{}
-			s.awaitDriver(ctx)
+			s.awaitDriver(ctx, role)
 		case err != nil:
 			s.pauseAfter(ctx, &c, err)
 		// Bounded, in case the replica that should take it never does.
@@ -189,9 +189,24 @@ func (c *candidate) noLeaderSince(lease *coordinationv1.Lease, now time.Time) ti
 	return now
 }
 
-func (s *Set) awaitDriver(ctx context.Context) {
-	for s.cfg.DriverDown() > 0 && ctx.Err() == nil {
-		syncx.Sleep(ctx, recheckInterval)
+// awaitDriver returns when the driver is back, or another replica has taken the Lease.
+func (s *Set) awaitDriver(ctx context.Context, role Role) {
+	tell := func() {}
+	if role.NewOutage != nil {
+		tell = role.NewOutage()
+	}
+	for looked := time.Now(); s.cfg.DriverDown() > 0 && syncx.Sleep(ctx, recheckInterval); {
+		if time.Since(looked) < s.cfg.RetryPeriod {
+			continue
+		}
+		looked = time.Now()
+		_, taken, err := s.read(ctx, role.Lease)
+		if taken > 0 {
+			return
+		}
+		if err == nil {
+			tell()
+		}
 	}
 }
 

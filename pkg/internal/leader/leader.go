@@ -37,6 +37,8 @@ type Role struct {
 	Journaled bool
 	// Lead does the job. It must return soon after the term's CallCtx ends.
 	Lead func(Leadership)
+	// NewOutage, if set, is for a driver that is down. Its result is called now and then, for as long as nobody else takes the Lease.
+	NewOutage func() (tell func())
 }
 
 // Leadership is what a role has won for one term.

@@ -1,6 +1,7 @@
 package queue
 
 import (
+	"cmp"
 	"context"
 	"math/rand/v2"
 	"slices"
@@ -36,8 +37,9 @@ type retries struct {
 	failures int
 	// races counts those that were lost in a row.
 	races int
-	// failsAt is when the Patience of its errors is over.
-	failsAt time.Time
+	// workingSince is when its errors began to have a Patience, and followed says that its backoff is capped for that.
+	workingSince time.Time
+	followed     bool
 }
 
 // next counts one more error, and returns the time until the next try.
@@ -62,18 +64,33 @@ func (h *retries) next(r Requeue, backoff Backoff) time.Duration {
 	return delay
 }
 
-// untilFailure returns how long r is not yet a failure, if it has a Patience.
-func (h *retries) untilFailure(r Requeue) (left time.Duration, limited bool) {
-	switch {
-	case r.State == Raced || r.KeepsBackoff:
-		return 0, false // such a try says nothing of the driver
-	case r.Patience == 0:
-		h.failsAt = time.Time{}
-		return 0, false
-	case h.failsAt.IsZero():
-		h.failsAt = time.Now().Add(r.Patience)
+// Work that a driver says it is still at can end at any moment, and nothing announces that. So it is followed more closely
+// than a failure. Some drivers say the same of any error, so that is bounded in time and in the number of keys.
+const (
+	followGap   = 25 * time.Second
+	followFor   = time.Hour
+	maxFollowed = 100
+)
+
+// follow caps the time until a key's next try, if it may. The caller holds q.mu.
+func (q *Queue[K]) follow(it *item, retry time.Duration) time.Duration {
+	since := cmp.Or(it.workingSince, time.Now())
+	q.endWork(it)
+	it.workingSince = since
+	if q.followed == maxFollowed || time.Since(since) >= followFor {
+		return retry
 	}
-	return time.Until(h.failsAt), true
+	it.followed = true
+	q.followed++
+	return min(retry, Backoff{Start: followGap, Max: followGap}.Delay(1))
+}
+
+// endWork is for a key whose try shows no such work. The caller holds q.mu.
+func (q *Queue[K]) endWork(it *item) {
+	if it.followed {
+		q.followed--
+	}
+	it.workingSince, it.followed = time.Time{}, false
 }
 
 // TopicBackend is awaited by a key whose failure may be an outage of the backend. Nothing announces the end

@@ -92,7 +92,7 @@ type stats struct {
 func (q *Queue[K]) stats() stats {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	s := stats{depth: q.ready.Len()}
+	s := stats{depth: q.due.ready}
 	for _, it := range q.items {
 		switch {
 		case it.state == parked && it.wait.isIdleWait():

@@ -3,6 +3,7 @@ package queue
 import (
 	"context"
 	"errors"
+	"fmt"
 	"sync"
 	"time"
 
@@ -112,4 +113,13 @@ func Sparse(ready func(context.Context) bool) func(context.Context) bool {
 		next = now.Add(min(now.Sub(first)/4, maxSparseGap))
 		return ready(ctx)
 	}
+}
+
+// Changes polls a check that has passed, for another result than it gave.
+func Changes[T any](topic string, seen T, check func(context.Context) (T, error)) Poll {
+	before := fmt.Sprint(seen)
+	return Poll{Topic: topic + "/" + before, Ready: func(ctx context.Context) bool {
+		now, err := check(ctx)
+		return err == nil && fmt.Sprint(now) != before
+	}}
 }

@@ -1,6 +1,5 @@
 // Package queue is the one worker loop of every controller: fair scheduling,
-// backoff, wake-ups and panic recovery. Reconcilers never touch the queue;
-// they say through their error what they are waiting for.
+// backoff, wake-ups and panic recovery. A reconciler says through its error what it is waiting for.
 package queue
 
 import (
@@ -28,6 +27,8 @@ type Config[K comparable] struct {
 	// Group, if set, divides keys into groups that take turns, so that a burst in
 	// one cannot starve another. It runs under the queue's lock.
 	Group func(key K) string
+	// Class, if set, divides keys into classes, none of which can take all workers. It runs under the queue's lock.
+	Class func(key K) string
 	// RetryOn, if set, subscribes to an event that ends every key's backoff, such as the driver coming back.
 	RetryOn func(retry func()) (cancel func())
 	// Metrics is nil for a queue whose measurements nobody reads.
@@ -49,6 +50,7 @@ const (
 type item struct {
 	state state
 	retries
+	class string
 	added time.Time // when the key last stopped being idle
 	due   time.Time // when it last became ready
 	again bool      // added while running
@@ -70,16 +72,18 @@ type Queue[K comparable] struct {
 	mu     sync.Mutex
 	items  map[K]*item
 	active map[K]*item
-	ready  Rotation[K]
+	due    classes[K]
 	topics map[string]map[K]struct{}
 	// recent holds the latest of all signals so far, for the keys that were running then.
 	recent  [1024]string
 	signals int
 	// backendFailed is when a key last failed with TopicBackend.
 	backendFailed time.Time
-	callCtx       context.Context // non-nil while workers may take keys
-	workers       int
-	stopped       sync.WaitGroup
+	// followed counts the keys that are.
+	followed int
+	callCtx  context.Context // non-nil while workers may take keys
+	workers  int
+	stopped  sync.WaitGroup
 }
 
 // New returns a queue that collects keys until Run is called.
@@ -106,7 +110,7 @@ func (q *Queue[K]) Run(acceptCtx, callCtx context.Context) {
 	}
 	q.mu.Lock()
 	q.callCtx = callCtx
-	for range min(q.ready.Len(), q.cfg.Workers) {
+	for range min(q.due.ready, q.cfg.Workers) {
 		q.spawn()
 	}
 	q.mu.Unlock()
@@ -210,7 +214,14 @@ func (q *Queue[K]) Due(key K) time.Time {
 func (q *Queue[K]) Idle() bool {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	return q.ready.Len() == 0 && len(q.active) == 0
+	return q.due.ready == 0 && len(q.active) == 0
+}
+
+// Empty reports whether no key is ready, running or waiting for another try.
+func (q *Queue[K]) Empty() bool {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	return len(q.items) == 0
 }
 
 func (q *Queue[K]) item(key K) *item {
@@ -229,7 +240,10 @@ func (q *Queue[K]) schedule(key K, it *item) {
 	if q.cfg.Group != nil {
 		group = q.cfg.Group(key)
 	}
-	q.ready.Push(group, key)
+	if q.cfg.Class != nil {
+		it.class = q.cfg.Class(key)
+	}
+	q.due.push(it.class, group, key)
 	q.metrics.adds.Inc()
 	if q.callCtx != nil && q.workers < q.cfg.Workers {
 		q.spawn()
@@ -244,15 +258,27 @@ func (q *Queue[K]) spawn() {
 	})
 }
 
+// take returns the key that a worker is to run next, if any. The caller holds q.mu.
+func (q *Queue[K]) take() (key K, found bool) {
+	switch {
+	case q.callCtx == nil:
+		return key, false
+	case q.cfg.Class == nil:
+		return q.due.take(q.cfg.Workers)
+	default:
+		return q.due.take(q.cfg.Workers - len(q.active))
+	}
+}
+
 func (q *Queue[K]) next() bool {
 	q.mu.Lock()
 	ctx := q.callCtx
-	if ctx == nil || q.ready.Len() == 0 {
+	key, found := q.take()
+	if !found {
 		q.workers--
 		q.mu.Unlock()
 		return false
 	}
-	key := q.ready.Pop()
 	it := q.items[key]
 	it.state, it.heard, q.active[key] = running, q.signals, it
 	due, start := it.due, time.Now()
@@ -292,26 +318,30 @@ func (q *Queue[K]) planRetry(it *item, err error) (wait Requeue, retry time.Dura
 	if q.isWideOutage(wait) {
 		it.failures++
 	}
-	left, limited := it.untilFailure(wait)
-	switch {
-	case !limited:
+	if saysNothingOfTheWork := wait.State == Raced || wait.KeepsBackoff; saysNothingOfTheWork {
 		return wait, retry, err
-	case left > 0:
-		return wait, min(retry, left), err
-	default:
-		return wait, retry, &Requeue{State: Failed, Err: err}
 	}
+	if wait.Patience == 0 {
+		q.endWork(it)
+		return wait, retry, err
+	}
+	retry = q.follow(it, retry)
+	if left := wait.Patience - time.Since(it.workingSince); left > 0 {
+		return wait, min(retry, left), err
+	}
+	return wait, retry, &Requeue{State: Failed, Err: err}
 }
 
 func (q *Queue[K]) finish(key K, it *item, failed bool, wait Requeue, retry time.Duration) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	delete(q.active, key)
+	q.due.done(it.class)
 	q.noteBackend(it, failed, wait)
 	again, woken := it.again, it.woken
 	it.again, it.woken = false, false
 	if !failed {
-		it.failsAt = time.Time{}
+		q.endWork(it)
 	}
 	switch {
 	case !failed && !again && !woken:

@@ -92,7 +92,8 @@ func (r *Requeue) AtMost(delay time.Duration) *Requeue {
 	return r
 }
 
-// FailAfter turns the State into Failed once such results have followed each other for this long.
+// FailAfter is for work that may still be under way. It is asked about at least every half minute, and the
+// State turns into Failed once such results have followed each other for this long.
 func (r *Requeue) FailAfter(patience time.Duration) *Requeue {
 	r.Patience = patience
 	return r

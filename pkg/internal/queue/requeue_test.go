@@ -35,7 +35,7 @@ func TestAWaitFailsAfterItsTimeHoweverLongTheBackoff(t *testing.T) {
 		q.Add("a")
 		time.Sleep(10 * time.Second)
 		q.Wake("a") // resets the backoff, but not that time
-		time.Sleep(time.Minute)
+		time.Sleep(followGap)
 		mu.Lock()
 		defer mu.Unlock()
 		if want := []string{"0s false", "10s false", "30s true"}; !slices.Equal(heard, want) {

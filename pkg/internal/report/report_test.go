@@ -32,7 +32,9 @@ func TestAMessageHasTheCauseTheAdviceAndTheNextTry(t *testing.T) {
 	}{
 		{failed(codes.ResourceExhausted), true,
 			"CreateVolume failed with ResourceExhausted: 100%s [2Jfull. Free some capacity or raise the limit in the backend." + next},
-		{failed(codes.Aborted), false, "The driver is still working: CreateVolume failed with Aborted: 100%s [2Jfull." + next},
+		{failed(codes.Aborted), false, "The driver is still working: CreateVolume failed with Aborted: 100%s [2Jfull. " +
+			"If this does not end, check the driver's log and the content's handle: " +
+			"some drivers also answer so for a bad parameter, a quota or a refused permission." + next},
 		{fmt.Errorf("on node a: %w", queue.Retry(errors.New("no")).WithHint("say yes")), true, "On node a: no. Say yes." + next},
 		{errors.New("csi-outrigger.io/zones is empty"), true, "csi-outrigger.io/zones is empty." + next},
 		{queue.Wait(errors.New("still attached")), false, "Still attached."},

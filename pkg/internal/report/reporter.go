@@ -143,8 +143,11 @@ type Adviser interface {
 	Advice() string
 }
 
-// maxCause leaves room for the hint and the next try in an event's 1 KiB.
-const maxCause = 640
+// These leave room for the next try in an event's 1 KiB.
+const (
+	maxCause = 640
+	maxHint  = 336
+)
 
 // Message is the text that users see for err.
 func Message(err error, retry time.Duration) string {
@@ -162,12 +165,15 @@ func Message(err error, retry time.Duration) string {
 // describe is the message without the time of the next try.
 func describe(r queue.Requeue) string {
 	cause := r.Err.Error()
-	if r.State == queue.Busy && isAborted(r) {
+	switch {
+	case isAborted(r) && r.State == queue.Busy:
 		cause = "the driver is still working: " + cause
+	case isAborted(r):
+		cause = fmt.Sprintf("the driver may still be working, but has said so for over %s: %s", r.Patience, cause)
 	}
 	text := sentence(Clean(cause, maxCause))
 	if hint := hintFor(r); hint != "" {
-		text += " " + sentence(Clean(hint, 320))
+		text += " " + sentence(Clean(hint, maxHint))
 	}
 	return text
 }
@@ -180,12 +186,7 @@ func hintFor(r queue.Requeue) string {
 	var status apierrors.APIStatus
 	var unreachable *url.Error
 	switch {
-	case r.State != queue.Failed:
-		return r.Hint
-	case isAborted(r):
-		return "The driver has answered so for over 30s, " +
-			"which can also mean a bad parameter, a quota or a refused permission; check its log and the StorageClass"
-	case r.Hint != "":
+	case r.Hint != "" || r.State != queue.Failed:
 		return r.Hint
 	case errors.As(r.Err, &adviser):
 		return adviser.Advice()
@@ -195,6 +196,11 @@ func hintFor(r queue.Requeue) string {
 		return "Check the API server if this lasts"
 	}
 	return ""
+}
+
+// AddHint returns the hint that an error has, followed by another.
+func AddHint(err error, more string) string {
+	return strings.TrimSpace(sentence(hintFor(queue.RequeueOf(err))) + " " + more)
 }
 
 func causeOf(r queue.Requeue) string {

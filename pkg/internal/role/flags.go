@@ -115,8 +115,18 @@ type Tuning struct {
 	Backoff         queue.Backoff
 	FSType          string
 	ExtraMetadata   bool
+	// WorkersPerClass says that Workers is for one class, and that others get theirs beside it.
+	WorkersPerClass bool
 	// Lacks lists the flags that mean nothing to the role.
 	Lacks FlagNames
+}
+
+// AllWorkers is how many a queue has for all classes together. A queue gives one class at most half.
+func (t *Tuning) AllWorkers() int {
+	if t.WorkersPerClass {
+		return 2 * t.Workers
+	}
+	return t.Workers
 }
 
 // Has reports whether a role has a shared flag with its own prefix. Its Tuning may be nil.

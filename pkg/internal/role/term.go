@@ -186,6 +186,9 @@ type Env struct {
 	Registry prometheus.Registerer
 	Queues   *queue.Metrics
 	Host     Host
+
+	// Waiting is for the role's Start to set. It lists, from the caches alone, the work that needs the driver.
+	Waiting func() []report.Subject
 }
 
 // Calls prepares the role's calls to the driver.
@@ -193,6 +196,12 @@ func (e *Env) Calls() call.Caller { return call.Caller{Driver: e.Driver, Secrets
 
 // NewQueue returns a queue with the role's backoff and metrics. Unless cfg says how many, it has the role's workers.
 func NewQueue[K comparable](env *Env, cfg queue.Config[K]) *queue.Queue[K] {
+	if !env.Tuning.WorkersPerClass {
+		cfg.Class = nil
+	}
+	if cfg.Class != nil {
+		cfg.Workers = env.Tuning.AllWorkers()
+	}
 	cfg.Workers, cfg.Backoff, cfg.Metrics = cmp.Or(cfg.Workers, env.Tuning.Workers), env.Tuning.Backoff, env.Queues
 	return queue.New(cfg)
 }

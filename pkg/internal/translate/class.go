@@ -174,20 +174,21 @@ func (v VolumeIntent) Supersedes(sent VolumeIntent) bool {
 	if !equality.Semantic.DeepEqual(now, before) {
 		return true
 	}
-	isPreferred := func(segment topology.Segment) bool { return maps.Equal(segment, sent.preferred()) }
+	isPreferred := func(segment topology.Segment) bool { return maps.Equal(segment, sent.Preferred()) }
 	switch {
 	case v.Placement != sent.Placement && !slices.EqualFunc(v.Segments, sent.Segments, maps.Equal):
 		return true
 	case v.Node != "":
-		return !isPreferred(v.preferred())
+		return !isPreferred(v.Preferred())
 	case len(v.Segments) == 0 || len(sent.Segments) == 0:
 		return false
 	}
 	// The first look spares a search of a large cluster's segments.
-	return !isPreferred(v.preferred()) && !slices.ContainsFunc(v.Segments, isPreferred)
+	return !isPreferred(v.Preferred()) && !slices.ContainsFunc(v.Segments, isPreferred)
 }
 
-func (r Request) preferred() topology.Segment {
+// Preferred returns the place that the driver is asked to try first, or nil.
+func (r Request) Preferred() topology.Segment {
 	if len(r.Segments) == 0 {
 		return nil
 	}

@@ -162,21 +162,31 @@ func SnapshotParameters(class map[string]string) (map[string]string, error) {
 // LookupSecret returns the Secret with which a snapshot is looked up, or nil. The use is "snapshotter-list"
 // or "group-snapshotter-get". Its one token is the content's name, as with upstream.
 func LookupSecret(class map[string]string, use, kind, content string) (*corev1.SecretReference, error) {
+	tokens := map[string]string{kind + "content.name": content}
+	return snapshotSecret(class, use, tokens, tokens)
+}
+
+// SnapshotSecret returns the Secret that snapshot-controller would note on a new content, or nil. The use is "snapshotter" or
+// "group-snapshotter". A tenant chooses a snapshot's name, so that cannot stand for a namespace.
+func SnapshotSecret(class map[string]string, use, kind, content string, snapshot corev1.ObjectReference) (*corev1.SecretReference, error) {
+	inNamespace := map[string]string{kind + "content.name": content, kind + ".namespace": snapshot.Namespace}
+	inName := maps.Clone(inNamespace)
+	inName[kind+".name"] = snapshot.Name
+	return snapshotSecret(class, use, inName, inNamespace)
+}
+
+func snapshotSecret(class map[string]string, use string, inName, inNamespace map[string]string) (*corev1.SecretReference, error) {
 	name, namespace, err := secretKind{name: use}.templates(class)
 	if err != nil || name == "" {
 		return nil, err
 	}
-	token := kind + "content.name"
-	expand := func(found string) string {
-		if found == token {
-			return content
-		}
-		return "${" + found + "}"
+	expand := func(template string, tokens map[string]string) string {
+		return os.Expand(template, func(token string) string { return cmp.Or(tokens[token], "${"+token+"}") })
 	}
-	ref := &corev1.SecretReference{Name: os.Expand(name, expand), Namespace: os.Expand(namespace, expand)}
+	ref := &corev1.SecretReference{Name: expand(name, inName), Namespace: expand(namespace, inNamespace)}
 	if len(validation.IsDNS1123Subdomain(ref.Name))+len(validation.IsDNS1123Label(ref.Namespace)) > 0 {
-		return nil, fmt.Errorf("its %s Secret resolves to %.80q in %.80q, which is no valid name; the only token allowed there is ${%s}",
-			use, ref.Name, ref.Namespace, token)
+		return nil, fmt.Errorf("its %s Secret resolves to %.80q in %.80q, which is no valid name; its name can have only ${%s}",
+			use, ref.Name, ref.Namespace, strings.Join(slices.Sorted(maps.Keys(inName)), "}, ${"))
 	}
 	return ref, nil
 }

@@ -2,7 +2,6 @@ package attach
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -50,7 +49,7 @@ func (s *publisher) attach(ctx context.Context, va *storagev1.VolumeAttachment) 
 		return err
 	}
 	p := v.publication(request.NodeId)
-	prepared, err := s.calls.Prepare(ctx, call.Plan{Op: driver.OpPublish, Tenant: cluster.NamespaceOf(v.pv), Secret: p.secret})
+	prepared, err := s.calls.Prepare(ctx, planOf(s.cluster, driver.OpPublish, va, p))
 	if err != nil {
 		return err
 	}
@@ -70,7 +69,7 @@ func (s *publisher) attach(ctx context.Context, va *storagev1.VolumeAttachment) 
 
 	va, err = s.annotate(ctx, va, v, p, copied)
 	if err != nil || !s.progress.needs(attaching, va) {
-		return cluster.IgnoreNotFound(err)
+		return err
 	}
 	// Again, because a new leader may only now have read the journal.
 	if err := s.awaitEarlierDetach(va, p); err != nil {
@@ -78,7 +77,11 @@ func (s *publisher) attach(ctx context.Context, va *storagev1.VolumeAttachment) 
 	}
 	request.Secrets = prepared.Secrets
 	s.room.beginPublish(va)
-	publishContext, err := s.driver.Publish(ctx, request, v.migrated)
+	var publishContext map[string]string
+	err = prepared.Send(func() (err error) {
+		publishContext, err = s.driver.Publish(ctx, request, v.migrated)
+		return err
+	})
 	s.room.afterPublish(va, err)
 	if err != nil {
 		s.late.publishes.Note(pairOf(s.cluster, va), err)
@@ -209,7 +212,7 @@ func (s *publisher) annotate(
 		return nil, nil
 	}
 	if patchErr != nil {
-		return nil, unlessChanged(ctx, s.cluster, va, patchErr)
+		return nil, cluster.IgnoreNotFound(unlessChanged(ctx, s.cluster, va, patchErr))
 	}
 	return patched, journalErr
 }
@@ -220,8 +223,7 @@ func (s *publisher) protectVolume(ctx context.Context, pv *corev1.PersistentVolu
 		return nil
 	}
 	if err := s.cluster.PatchVolumeMetadata(ctx, pv, cluster.Metadata{AddFinalizers: []string{s.setting.finalizer}}); err != nil {
-		// Without the wrapping: NotFound must not pass for the attachment's.
-		return errors.New("cannot add the finalizer to the PV: " + err.Error())
+		return fmt.Errorf("cannot add the finalizer to the PV: %w", err)
 	}
 	return nil
 }

@@ -15,6 +15,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	storagev1 "k8s.io/api/storage/v1"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/client-go/util/flowcontrol"
 
 	"github.com/csi-outrigger/outrigger/pkg/internal/call"
 	"github.com/csi-outrigger/outrigger/pkg/internal/cluster"
@@ -88,7 +89,7 @@ func newAttacher(env *role.Env, o *options, stored journal.Config, driver backen
 	a.vanished = vanished.NewTracker(env, stored, a.forStandIns())
 	a.tracker = a.vanished
 
-	a.detacher = &detacher{a.parts}
+	a.detacher = &detacher{parts: a.parts, nodeReads: flowcontrol.NewTokenBucketPassiveRateLimiter(nodeReadRate, nodeReadRate)}
 	able := env.Driver.Capabilities
 	requests := translate.Settings{DefaultFSType: env.Tuning.FSType, ReadOnly: able.PublishReadOnly, MultiWriter: able.SingleNodeMultiWriter}
 	a.publisher = &publisher{parts: a.parts, requests: requests, inUse: env.InUse, unpublish: a.detacher.unpublish, forget: a.forget}
@@ -108,7 +109,7 @@ func newAttacher(env *role.Env, o *options, stored journal.Config, driver backen
 
 func (a *attacher) newQueue(env *role.Env, name string, d direction) *queue.Queue[string] {
 	return role.NewQueue(env, queue.Config[string]{
-		Name: name, RetryOn: env.Driver.OnUp,
+		Name: name, RetryOn: env.Driver.OnChange,
 		Reconcile: func(ctx context.Context, name string) error { return a.reconcile(ctx, d, name) },
 		OnError: func(ctx context.Context, name string, err error, retry time.Duration) {
 			if va := a.cluster.Attachments.Get(name); a.progress.needs(d, va) {
@@ -118,12 +119,15 @@ func (a *attacher) newQueue(env *role.Env, name string, d direction) *queue.Queu
 		Group: func(name string) string {
 			return cluster.NamespaceOf(volumeOf(a.cluster, a.cluster.Attachments.Get(name)))
 		},
+		Class: func(name string) string {
+			return cluster.ClassNameOf(volumeOf(a.cluster, a.cluster.Attachments.Get(name)))
+		},
 	})
 }
 
 func (a *attacher) run(env *role.Env, term *role.Term) {
 	defer a.vanished.Stop(term.CallCtx)
-	loops := []func(context.Context){a.vanished.Sweep}
+	loops := []func(context.Context){a.vanished.Sweep, a.vanished.WatchDismissals}
 	if able := env.Driver.Capabilities; able.Publish && able.ListPublished {
 		loops = append(loops, a.repairer.run)
 	}

@@ -12,6 +12,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	storagev1 "k8s.io/api/storage/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/util/flowcontrol"
 	"k8s.io/klog/v2"
 
 	"github.com/csi-outrigger/outrigger/pkg/internal/call"
@@ -23,7 +24,11 @@ import (
 )
 
 // detacher takes the steps that detach.
-type detacher struct{ parts }
+type detacher struct {
+	parts
+	// nodeReads is how many detaches may read their own node.
+	nodeReads flowcontrol.PassiveRateLimiter
+}
 
 // detach unpublishes a deleted attachment, attached or not, and only then lets it go.
 func (s *detacher) detach(ctx context.Context, va *storagev1.VolumeAttachment, due time.Time) error {
@@ -112,7 +117,7 @@ func (s *detacher) unpublish(ctx context.Context, d detachment) (err error) {
 	if inDoubt > 0 {
 		s.progress.update(va.UID, func(known *state) { known.unpublishedOnce = true })
 		cause := errors.New("an attach went unanswered and could still land, so the volume is detached once more after --late-call-wait")
-		return queue.Wait(cause).After(time.Until(waitEnds))
+		return queue.Wait(cause).WithHint(call.LateHint).After(time.Until(waitEnds))
 	}
 	s.progress.update(va.UID, func(known *state) { known.unpublishedOnce, known.oldIDFailingSince = false, time.Time{} })
 	// Before the attachment goes, after which nothing else could tell the next leader.
@@ -123,8 +128,7 @@ func (s *detacher) unpublish(ctx context.Context, d detachment) (err error) {
 }
 
 func (s *detacher) unpublishOnce(ctx context.Context, d detachment) error {
-	plan := call.Plan{Op: driver.OpUnpublish, Tenant: cluster.NamespaceOf(volumeOf(s.cluster, d.va)), Secret: d.secret, Purpose: call.CleanUp}
-	prepared, release, err := s.calls.PrepareInSlot(ctx, plan)
+	prepared, release, err := s.calls.PrepareInSlot(ctx, planOf(s.cluster, driver.OpUnpublish, d.va, d.publication))
 	if err != nil {
 		return err
 	}
@@ -133,12 +137,12 @@ func (s *detacher) unpublishOnce(ctx context.Context, d detachment) error {
 		return err
 	}
 
-	err = s.callUnpublish(ctx, d, d.nodeID, prepared.Secrets)
+	err = s.callUnpublish(ctx, d, d.nodeID, prepared)
 	if err != nil && s.goesOnDespite(ctx, d, err) {
 		err = nil
 	}
 	if presentID := s.furtherID(d); err == nil && presentID != "" {
-		err = s.callUnpublish(ctx, d, presentID, prepared.Secrets)
+		err = s.callUnpublish(ctx, d, presentID, prepared)
 	}
 	if driver.CodeOf(err) == codes.NotFound {
 		// CSI has a driver answer OK when it knows that the volume is off the node.
@@ -154,8 +158,8 @@ func (s *detacher) unpublishOnce(ctx context.Context, d detachment) error {
 	return nil
 }
 
-func (s *detacher) callUnpublish(ctx context.Context, d detachment, nodeID string, secrets map[string]string) error {
-	err := s.driver.Unpublish(ctx, d.handle, nodeID, secrets, d.migrated)
+func (s *detacher) callUnpublish(ctx context.Context, d detachment, nodeID string, prepared *call.Call) error {
+	err := prepared.Send(func() error { return s.driver.Unpublish(ctx, d.handle, nodeID, prepared.Secrets, d.migrated) })
 	s.late.unpublishes.Note(pairOf(s.cluster, d.va), err)
 	return err
 }

@@ -14,7 +14,9 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/csi-outrigger/outrigger/pkg/internal/cache"
+	"github.com/csi-outrigger/outrigger/pkg/internal/call"
 	"github.com/csi-outrigger/outrigger/pkg/internal/cluster"
+	"github.com/csi-outrigger/outrigger/pkg/internal/driver"
 	"github.com/csi-outrigger/outrigger/pkg/internal/queue"
 	"github.com/csi-outrigger/outrigger/pkg/internal/report"
 	"github.com/csi-outrigger/outrigger/pkg/wellknown"
@@ -36,6 +38,16 @@ func (v volume) publication(nodeID string) publication {
 		return publication{nodeID: nodeID}
 	}
 	return publication{handle: v.spec.CSI.VolumeHandle, nodeID: nodeID, secret: v.spec.CSI.ControllerPublishSecretRef, migrated: v.migrated}
+}
+
+// planOf describes a call that makes or undoes an attachment's publication.
+func planOf(c *cluster.Cluster, op driver.Op, va *storagev1.VolumeAttachment, p publication) call.Plan {
+	pv := volumeOf(c, va)
+	plan := call.Plan{Op: op, Tenant: cluster.NamespaceOf(pv), Class: cluster.ClassNameOf(pv), Subject: p.nodeID, Secret: p.secret}
+	if op == driver.OpUnpublish {
+		plan.Purpose = call.CleanUp
+	}
+	return plan
 }
 
 // annotatedPublication is what an attachment's annotations say was published.

@@ -70,10 +70,24 @@ func (e *events) warn(va *storagev1.VolumeAttachment, reason, message string) {
 
 func (e *events) show(ctx context.Context, d direction, subject string, va *storagev1.VolumeAttachment, err error, retry time.Duration) {
 	w := d.words()
-	e.reporter.Report(ctx, report.Subject{
-		Key: subject, Objects: e.objects(va), Volume: volumeName(va),
-		Failed: w.failed, Waiting: w.waiting,
-	}, fmt.Errorf("%s %s node %s: %w", w.doing, w.preposition, va.Spec.NodeName, err), retry)
+	e.reporter.Report(ctx, e.subjectOf(d, subject, va), fmt.Errorf("%s %s node %s: %w", w.doing, w.preposition, va.Spec.NodeName, err), retry)
+}
+
+func (e *events) subjectOf(d direction, key string, va *storagev1.VolumeAttachment) report.Subject {
+	return report.Subject{Key: key, Objects: e.objects(va), Volume: volumeName(va), Failed: d.words().failed, Waiting: d.words().waiting}
+}
+
+// waiting lists the attachments that have work to do.
+func waiting(c *cluster.Cluster, in setting) (subjects []report.Subject) {
+	e := &events{cluster: c}
+	for va := range c.Attachments.All() {
+		for _, d := range []direction{attaching, detaching} {
+			if decide(va, state{}, in).belongsTo(d) {
+				subjects = append(subjects, e.subjectOf(d, d.subject(va.Name), va))
+			}
+		}
+	}
+	return subjects
 }
 
 // failed shows an error, and puts a failure in the attachment's status too.

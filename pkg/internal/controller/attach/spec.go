@@ -8,6 +8,7 @@ import (
 
 	"github.com/csi-outrigger/outrigger/pkg/internal/controller/attach/vanished"
 	"github.com/csi-outrigger/outrigger/pkg/internal/journal"
+	"github.com/csi-outrigger/outrigger/pkg/internal/report"
 	"github.com/csi-outrigger/outrigger/pkg/internal/role"
 	"github.com/csi-outrigger/outrigger/pkg/wellknown"
 )
@@ -105,6 +106,7 @@ func (o *options) Start(env *role.Env) (func(*role.Term), error) {
 	var running atomic.Pointer[attacher]
 	registerMetrics(env, &running)
 	keepSecrets(env.Cluster, settingOf(env))
+	env.Waiting = func() []report.Subject { return waiting(env.Cluster, settingOf(env)) }
 	return func(term *role.Term) {
 		a := newAttacher(env, o, term.Journal, term.Driver)
 		running.Store(a)

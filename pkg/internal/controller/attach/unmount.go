@@ -128,7 +128,7 @@ func shareable(c *cluster.Cluster, va *storagev1.VolumeAttachment) bool {
 func (s *detacher) inUse(ctx context.Context, d detachment) bool {
 	c, node := s.cluster, d.va.Spec.NodeName
 	if asked := d.va.DeletionTimestamp != nil || !d.va.Status.Attached; asked {
-		return c.Nodes != nil && mounted(ctx, c, node, d.handle, d.due)
+		return c.Nodes != nil && s.mounted(ctx, node, d.handle, d.due)
 	}
 	// Nobody asked for this detach. So a node that is not Ready, or cannot be read, counts as using the volume.
 	if c.Nodes == nil {
@@ -138,15 +138,24 @@ func (s *detacher) inUse(ctx context.Context, d detachment) bool {
 	return err != nil || c.Scope.InUse(live, d.handle)
 }
 
-// mounted goes by the node as it is at or after since. In a small cluster a burst of
-// detaches shares one proof that the cache is current; otherwise each reads its node.
-func mounted(ctx context.Context, c *cluster.Cluster, name, handle string, since time.Time) bool {
-	briefly, cancel := context.WithTimeout(ctx, time.Second)
-	defer cancel()
-	if !c.Nodes.IsSmall() || c.Nodes.WaitCurrent(briefly, since) != nil {
+// nodeReadRate is how many detaches a second read their own node, which is quicker than any proof that the cache is current.
+const nodeReadRate = 5
+
+// mounted goes by the node as it is at or after since. In a small cluster a burst of detaches shares one such proof.
+func (s *detacher) mounted(ctx context.Context, name, handle string, since time.Time) bool {
+	c := s.cluster
+	isProved := func() bool {
+		briefly, cancel := context.WithTimeout(ctx, time.Second)
+		defer cancel()
+		return c.Nodes.IsSmall() && c.Nodes.WaitCurrent(briefly, since) == nil
+	}
+	if isAlone := s.nodeReads.TryAccept(); isAlone || !isProved() {
 		live, err := c.Client.CoreV1().Nodes().Get(ctx, name, metav1.GetOptions{})
 		if cluster.IgnoreNotFound(err) == nil {
 			return err == nil && slices.Contains(c.Scope.Mounted(live), handle)
+		}
+		if isAlone {
+			isProved() // the cache is all that is left to go by
 		}
 	}
 	cached := c.Nodes.Get(name)

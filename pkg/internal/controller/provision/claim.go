@@ -16,6 +16,7 @@ import (
 	"github.com/csi-outrigger/outrigger/pkg/internal/controller/provision/datasource"
 	"github.com/csi-outrigger/outrigger/pkg/internal/controller/provision/library"
 	"github.com/csi-outrigger/outrigger/pkg/internal/controller/provision/plan"
+	"github.com/csi-outrigger/outrigger/pkg/internal/controller/provision/reclaim"
 	"github.com/csi-outrigger/outrigger/pkg/internal/controller/provision/records"
 	"github.com/csi-outrigger/outrigger/pkg/internal/controller/provision/trash"
 	"github.com/csi-outrigger/outrigger/pkg/internal/controller/provision/volume"
@@ -204,7 +205,7 @@ func (c *claimReconciler) resume(ctx context.Context, claim *corev1.PersistentVo
 func (c *claimReconciler) explainMissingClass(ctx context.Context, name string) error {
 	// Kubernetes saw the class when it marked the claim, so the cache may just be behind.
 	if err := c.cluster.Classes.WaitCurrent(ctx, time.Now()); err != nil {
-		return queue.Retryf("looking for StorageClass %q: %w", name, err).ShowAs(queue.Busy)
+		return queue.Retryf("looking for StorageClass %q: %w", name, err).ShowAs(queue.Busy).WithHint("Check the API server if this lasts")
 	}
 	if c.cluster.Classes.Get(name) != nil {
 		return queue.Racef("StorageClass %s has just arrived", name)
@@ -220,8 +221,23 @@ func (c *claimReconciler) report(ctx context.Context, key string, err error, ret
 	if queue.IsFailure(err) {
 		c.metrics.provisionFailed(claim)
 	}
-	c.reporter.Report(ctx, report.Subject{
-		Key: subject(key), Objects: []corev1.ObjectReference{report.ClaimOf(claim)},
+	c.reporter.Report(ctx, subjectOf(claim), err, retry)
+}
+
+func subjectOf(claim *corev1.PersistentVolumeClaim) report.Subject {
+	return report.Subject{
+		Key: subject(keyOf(claim)), Objects: []corev1.ObjectReference{report.ClaimOf(claim)},
 		Failed: wellknown.ReasonProvisioningFailed, Waiting: wellknown.ReasonProvisioning,
-	}, err, retry)
+	}
+}
+
+// waiting lists the claims and the PVs that need the driver.
+func waiting(c *cluster.Cluster) []report.Subject {
+	subjects := reclaim.Waiting(c)
+	for claim := range c.Claims.All() {
+		if c.NeedsVolume(claim) {
+			subjects = append(subjects, subjectOf(claim))
+		}
+	}
+	return subjects
 }

@@ -25,6 +25,8 @@ type situation struct {
 	reachesVolume bool
 	// leftBehind counts the volumes of its earlier names that are still kept.
 	leftBehind int
+	// nameIsSpoilt: an earlier call has left something under its name that the driver neither returns nor replaces.
+	nameIsSpoilt bool
 	// canRename is false without a journal, which alone can remember that a name is used up.
 	canRename bool
 }
@@ -106,7 +108,7 @@ func (s situation) findVolume() decision {
 		return decision{stepKeep, thenLeaveGoneNode}
 	case s.last == volume.NoError:
 		return decision{step: stepCall}
-	case s.requestChanged:
+	case s.requestChanged, s.nameIsSpoilt && s.canRename:
 		return s.moveOn()
 	case s.nodeHasNoRoom():
 		return decision{stepKeep, thenLeaveFullNode}

@@ -38,6 +38,7 @@ func named(s *situation)         { s.NamedByPV = true }
 func pvIsRefused(s *situation)   { s.last = volume.PVRefused }
 func beingDeleted(s *situation)  { s.Discarding = true }
 func threeLeft(s *situation)     { s.leftBehind = 3 }
+func spoilt(s *situation)        { s.nameIsSpoilt = true }
 func stillAttached(s *situation) { s.Use = "it is attached" }
 func placeholder(s *situation) {
 	s.Intent.Parameters = map[string]string{"path": "${pvc.metadata.name}"}
@@ -74,6 +75,9 @@ func TestWhatBecomesOfAWaitingClaimsRecord(t *testing.T) {
 		"and a Secret that is gone":               {given{changed, got(volume.NoSecret)}, stepAbandon, thenStartAnew},
 		"a refused PV keeps its volume":           {given{found, pvIsRefused}, stepKeep, thenRetry},
 		"unless the request has changed":          {given{found, pvIsRefused, changed}, stepAbandon, thenStartAnew},
+
+		"a spoilt name is left behind": {given{failed, spoilt}, stepAbandon, thenStartAnew},
+		"no journal: it has to do":     {given{noJournal, failed, spoilt}, stepKeep, thenRetry},
 
 		"no journal: the name is sent again":      {given{noJournal, changed, failed}, stepGiveUp, thenStartAnew},
 		"no journal: out of reach, with proof":    {given{noJournal, found, outOfReach, verified}, stepDiscard, thenStartAnew},

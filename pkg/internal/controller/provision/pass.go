@@ -5,6 +5,7 @@ import (
 	"slices"
 	"time"
 
+	"google.golang.org/grpc/codes"
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/csi-outrigger/outrigger/pkg/internal/cluster"
@@ -12,6 +13,7 @@ import (
 	"github.com/csi-outrigger/outrigger/pkg/internal/controller/provision/plan"
 	"github.com/csi-outrigger/outrigger/pkg/internal/controller/provision/records"
 	"github.com/csi-outrigger/outrigger/pkg/internal/controller/provision/volume"
+	"github.com/csi-outrigger/outrigger/pkg/internal/driver"
 	"github.com/csi-outrigger/outrigger/pkg/internal/queue"
 	"github.com/csi-outrigger/outrigger/pkg/internal/topology"
 	"github.com/csi-outrigger/outrigger/pkg/internal/translate"
@@ -101,6 +103,7 @@ func (p *pass) observe() (s situation, waits bool) {
 	keptWithPV := p.cluster.Volumes.ByIndex(cluster.OfClaim(translate.UnbindableUID(claim.UID)))
 	s.leftBehind = len(p.records.Attempts.Abandoned(claim.UID)) + len(keptWithPV)
 	s.requestChanged = planned.Supersedes(r.Intent)
+	s.nameIsSpoilt = p.isNameSpoilt()
 
 	selected := cluster.SelectedNode(claim)
 	planIsForSelected := selected == cluster.SelectedNode(p.claim)
@@ -115,6 +118,14 @@ func (p *pass) observe() (s situation, waits bool) {
 	lostItsNode := selected == "" && r.Intent.Node != "" && !planned.Elsewhere
 	s.awaitsNode = !s.reachesVolume && lostItsNode && p.nodes.waited(claim) < schedulerPatience
 	return s, true
+}
+
+// isNameSpoilt leaves alone a volume that may hold data, and one that a slow call may still be making, for which some
+// drivers answer AlreadyExists too. A driver that spoils every name gets only a few.
+func (p *pass) isNameSpoilt() bool {
+	r := p.record
+	isOver := (r.Failed || r.Adopted) && p.records.LateCreates.Left(r.Name) == 0
+	return driver.CodeOf(p.last.Err) == codes.AlreadyExists && isOver && !r.MaybeUsed && r.Attempt < records.MaxAbandoned
 }
 
 // reachesVolume reports whether a claim with a selected node, or none, can still use the volume that was made for it.

@@ -91,7 +91,8 @@ func newProvisioner(cfg config, stored journal.Config, driver Driver, onNoRoom f
 		reporter: p.reporter, metrics: cfg.metrics, enabled: cfg.options.plan.Enabled,
 	}
 	p.claims = role.NewQueue(env, queue.Config[string]{
-		Name: "claims", Reconcile: claims.reconcile, OnError: claims.report, Group: namespaceOfKey, RetryOn: env.Driver.OnUp,
+		Name: "claims", Reconcile: claims.reconcile, OnError: claims.report, RetryOn: env.Driver.OnChange,
+		Group: namespaceOfKey, Class: p.classOfKey,
 	})
 	warner := &orphan.Warner{Cluster: env.Cluster, Events: p.reporter.Events, Journal: env.Journal.Ref(), GivenUp: cfg.metrics.givenUp}
 	p.records = p.newRecords(stored, warner)
@@ -119,15 +120,15 @@ func (p *provisioner) newRecords(stored journal.Config, warner *orphan.Warner) *
 	stored.OnRoom = p.offerRoom
 	return records.New(records.Config{
 		Cluster: p.cluster, Journal: stored, Naming: p.options.naming, LateCallWait: p.env.LateCallWait,
-		OnOrphan: func(name string) { p.orphans.Queue.Add(name) }, OnClose: p.recordClosed,
+		OnOrphan: func(name string) { p.orphans.Queue.Add(name) }, OnClose: p.recordClosed, OnSourceFreed: p.sourceFreed,
 	})
 }
 
 func (p *provisioner) newSteps(driver Driver, warner *orphan.Warner, onNoRoom func(class string)) steps {
 	env, events := p.env, p.reporter.Events
 	creator := &volume.Creator{
-		Driver: driver, Calls: env.Calls(), Records: p.records, Turns: p.turns, Successors: p.reclaimer.Successors(),
-		Cluster: p.cluster, Defaults: p.pvDefaults, Events: events, OnNoRoom: onNoRoom,
+		Driver: driver, Calls: env.Calls(), Records: p.records, Turns: p.turns, Sources: turn.NewSources(p.wakeOne),
+		Successors: p.reclaimer.Successors(), Cluster: p.cluster, Defaults: p.pvDefaults, Events: events, OnNoRoom: onNoRoom,
 	}
 	orphans := orphan.New(orphan.Config{
 		Env: env, Records: p.records, Creator: creator, Reporter: p.reporter, Warner: warner, Claims: p.claims,
@@ -154,13 +155,20 @@ func (p *provisioner) run(term *role.Term) {
 		EnqueueAll: p.enqueueAll,
 		Resync:     p.env.Tuning.Resync,
 		Queues:     []role.Queue{p.claims, p.orphans.Queue, p.reclaimer, p.sources.Queue, p.copies.Queue, p.reporter},
-		Loops:      []func(context.Context){sweepSources, p.rivals.Run, p.copies.WatchClaims},
+		Loops:      []func(context.Context){sweepSources, p.rivals.Run, p.copies.WatchClaims, p.orphans.WatchDismissals},
 	})
 }
 
 func namespaceOfKey(key string) string {
 	namespace, _, _ := strings.Cut(key, "/")
 	return namespace
+}
+
+func (p *provisioner) classOfKey(key string) string {
+	if claim := p.cluster.Claims.Get(key); claim != nil {
+		return translate.ClassOf(claim)
+	}
+	return ""
 }
 
 // vouch is for a record that any writer of Leases may have made up. It reports whether that asks for no more than a claim could:

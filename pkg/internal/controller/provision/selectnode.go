@@ -56,7 +56,9 @@ func (n *nodeSelector) reconsider(ctx context.Context, claim *corev1.PersistentV
 	// A new node is often selected a moment before its driver starts.
 	grace := n.options.registrationGrace
 	if left := grace - n.waited(claim); left > 0 {
-		return queue.Waitf("%w; waiting up to %s for it", planned.Err, grace).After(left)
+		return queue.Waitf("%w; waiting up to %s for it", planned.Err, grace).
+			WithHint("Check the driver's node plugin there; after that time the claim goes back to the scheduler").
+			After(left)
 	}
 	return n.reschedule(ctx, claim, fmt.Errorf("%w, after %s of waiting; check the driver's node plugin there", planned.Err, grace))
 }
@@ -213,7 +215,10 @@ func (f *fullNodes) note(claim *corev1.PersistentVolumeClaim) {
 func (f *fullNodes) await(claim *corev1.PersistentVolumeClaim) error {
 	for _, node := range f.byClaim.Get(claim.UID) {
 		if left := time.Until(node.until); node.name == cluster.SelectedNode(claim) && left > 0 {
-			return queue.Retryf("the scheduler has again chosen a node that had no room").ShowAs(queue.Busy).After(left)
+			return queue.Retryf("the scheduler has again chosen a node that had no room").
+				ShowAs(queue.Busy).
+				WithHint("Free some space there, or let the pod run on other nodes").
+				After(left)
 		}
 	}
 	return nil

@@ -18,6 +18,7 @@ import (
 	"github.com/csi-outrigger/outrigger/pkg/internal/controller/provision/reclaim"
 	"github.com/csi-outrigger/outrigger/pkg/internal/controller/provision/records"
 	"github.com/csi-outrigger/outrigger/pkg/internal/journal"
+	"github.com/csi-outrigger/outrigger/pkg/internal/report"
 	"github.com/csi-outrigger/outrigger/pkg/internal/role"
 	"github.com/csi-outrigger/outrigger/pkg/internal/translate"
 	"github.com/csi-outrigger/outrigger/pkg/wellknown"
@@ -153,7 +154,7 @@ func (r *provisionerRole) Needs(facts role.Facts) role.Needs {
 func (r *provisionerRole) Start(env *role.Env) (func(*role.Term), error) {
 	scope := env.Cluster.Scope
 	if r.library == nil {
-		r.library = library.New(library.Config{Driver: scope.Driver, InTree: scope.InTree, Workers: env.Tuning.Workers})
+		r.library = library.New(library.Config{Driver: scope.Driver, InTree: scope.InTree, Workers: env.Tuning.AllWorkers()})
 		env.Host.RunForProcess(r.library.Run)
 	}
 	newPublisher, err := r.capacity.Start(env)
@@ -177,6 +178,7 @@ func (r *provisionerRole) Start(env *role.Env) (func(*role.Term), error) {
 		},
 	}
 	env.InUse.Snapshots.Add(cfg.restores)
+	env.Waiting = func() []report.Subject { return waiting(env.Cluster) }
 	return func(term *role.Term) {
 		var parts sync.WaitGroup
 		defer parts.Wait()

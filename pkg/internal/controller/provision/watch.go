@@ -40,6 +40,13 @@ func (p *provisioner) signal(topic string) {
 	p.reclaimer.Queue.Signal(topic)
 }
 
+// wakeOne is for a turn. It wakes a claim and an orphan, since the one that comes second only waits again.
+func (p *provisioner) wakeOne(topic string) (more bool) {
+	moreClaims := p.claims.SignalSome(topic, 1)
+	moreOrphans := p.orphans.Queue.SignalSome(topic, 1)
+	return moreClaims || moreOrphans
+}
+
 func (p *provisioner) offerRoom(share journal.Share, room int) (more bool) {
 	p.orphans.Queue.Signal(records.TopicRoom(share))
 	return p.claims.SignalSome(records.TopicRoom(share), room)
@@ -128,10 +135,11 @@ func (p *provisioner) recordClosed(r *records.Record) {
 	p.turns.Forget(r.Name)
 	p.turns.CallOff(r.Name)
 	p.orphans.RecordClosed(r)
-	if source := r.Intent.Source; source != nil {
-		p.sources.Recheck(*source)
-		p.reclaimer.Queue.Signal(inuse.Topic(source.Handle))
-	}
+}
+
+func (p *provisioner) sourceFreed(r *records.Record) {
+	p.sources.Recheck(*r.Intent.Source)
+	p.reclaimer.Queue.Signal(inuse.Topic(r.Intent.Source.Handle))
 }
 
 func (p *provisioner) classChanged(old, now *storagev1.StorageClass) {

@@ -125,12 +125,15 @@ func (r *recycler) claimIsGone(ctx context.Context, pv *corev1.PersistentVolume,
 	case apierrors.IsForbidden(err):
 		// The recycler's own rules cover only its namespace. Kubernetes gets the time to notice such a claim instead.
 		if time.Since(since) < patience {
-			return await(pv.Name, since, queue.Waitf("waiting for Kubernetes to update the PV's phase"))
+			return await(pv.Name, since, queue.Waitf("waiting for Kubernetes to update the PV's phase").
+				WithHint("The wipe starts by itself within "+patience.String()))
 		}
 	case cluster.IgnoreNotFound(err) != nil:
 		return fmt.Errorf("cannot confirm that claim %s/%s is gone: %w", ref.Namespace, ref.Name, err)
 	case err == nil && claim.UID == ref.UID:
-		return queue.Waitf("not recycled while its claim %s/%s exists", ref.Namespace, ref.Name).WakeOn(progressOf(pv.Name))
+		return queue.Waitf("not recycled while its claim %s/%s exists", ref.Namespace, ref.Name).
+			WithHint("Kubernetes binds the two again; delete that claim to have the volume wiped").
+			WakeOn(progressOf(pv.Name))
 	}
 	return nil
 }
@@ -211,7 +214,10 @@ func (r *recycler) watchPod(ctx context.Context, pv *corev1.PersistentVolume, po
 	if limit > 0 {
 		pause = min(pause, limit-age)
 	}
-	return queue.Retry(waiting).WakeOn(progressOf(pv.Name), inuse.Topic(r.config.Cluster.Scope.Handle(pv))).After(pause).KeepBackoff()
+	return waiting.WithHint("If this lasts, describe that pod; delete it to start the wipe again").
+		WakeOn(progressOf(pv.Name), inuse.Topic(r.config.Cluster.Scope.Handle(pv))).
+		After(pause).
+		KeepBackoff()
 }
 
 // forwardEvents copies a pod's new events to its PV. A failure to do so never holds up a wipe.

@@ -105,7 +105,7 @@ func (c *claims) storeResult(ctx context.Context, claim *corev1.PersistentVolume
 	})
 }
 
-// The rest are the edits of a claim's status. Each leaves the fields that upstream's resizer would.
+// The rest are the edits of a claim's status. Each leaves the fields that upstream's resizer would, but for an error that is over.
 
 type (
 	condition     = corev1.PersistentVolumeClaimCondition
@@ -187,6 +187,13 @@ func markResizeError(claim *corev1.PersistentVolumeClaim, cause error, infeasibl
 	}
 }
 
+// markWithdrawn is for a failed expansion that nobody asks for any more.
+func markWithdrawn(claim *corev1.PersistentVolumeClaim) {
+	removeResizeConditions(claim)
+	delete(claim.Status.AllocatedResourceStatuses, corev1.ResourceStorage)
+	delete(claim.Status.AllocatedResources, corev1.ResourceStorage)
+}
+
 // markNodePending hands over to the kubelet.
 func (e *expand) markNodePending(claim *corev1.PersistentVolumeClaim, _ resource.Quantity) {
 	if e.recovery {
@@ -220,8 +227,12 @@ func setModifying(claim *corev1.PersistentVolumeClaim, format, class string) {
 	})
 }
 
+// markModifying leaves an error visible while the same class is tried again.
 func markModifying(claim *corev1.PersistentVolumeClaim, class string) {
 	setModifyStatus(claim, corev1.PersistentVolumeClaimModifyVolumeInProgress)
+	if claim.Status.ModifyVolumeStatus.TargetVolumeAttributesClassName != class {
+		removeConditions(claim, corev1.PersistentVolumeClaimVolumeModifyVolumeError)
+	}
 	claim.Status.ModifyVolumeStatus.TargetVolumeAttributesClassName = class
 	setModifying(claim, "The volume is being changed to class %q.", class)
 }
@@ -240,6 +251,15 @@ func markModifyError(claim *corev1.PersistentVolumeClaim, class string, failure 
 }
 
 func markModified(claim *corev1.PersistentVolumeClaim, class string) {
-	claim.Status.CurrentVolumeAttributesClassName, claim.Status.ModifyVolumeStatus = &class, nil
+	claim.Status.CurrentVolumeAttributesClassName = &class
+	endModify(claim)
+}
+
+func endModify(claim *corev1.PersistentVolumeClaim) {
+	claim.Status.ModifyVolumeStatus = nil
+	removeModifyConditions(claim)
+}
+
+func removeModifyConditions(claim *corev1.PersistentVolumeClaim) {
 	removeConditions(claim, corev1.PersistentVolumeClaimVolumeModifyingVolume, corev1.PersistentVolumeClaimVolumeModifyVolumeError)
 }

@@ -4,9 +4,11 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/resource"
 	"k8s.io/utils/ptr"
+
+	"github.com/csi-outrigger/outrigger/pkg/wellknown"
 )
 
-// This file is pure. Its tables are upstream's, because the kubelet and a rollback read the same states.
+// This file is pure. Its states are upstream's, because the kubelet and a rollback read the same states.
 
 func requestOf(claim *corev1.PersistentVolumeClaim) resource.Quantity {
 	return claim.Spec.Resources.Requests[corev1.ResourceStorage]
@@ -34,7 +36,26 @@ func mustGrow(claim *corev1.PersistentVolumeClaim) bool {
 	return isBound(claim) && isSmaller(*claim.Status.Capacity.Storage(), requestOf(claim))
 }
 
-func hasWork(claim *corev1.PersistentVolumeClaim) bool { return mustGrow(claim) || mustChange(claim) }
+func hasWork(claim *corev1.PersistentVolumeClaim) bool {
+	return mustGrow(claim) || hasOutlivedError(claim) || mustChange(claim)
+}
+
+// hasOutlivedError says that a claim shows a failed expansion, and has all that it asks for now.
+func hasOutlivedError(claim *corev1.PersistentVolumeClaim) bool {
+	return isBound(claim) && !mustGrow(claim) && hasCondition(claim, corev1.PersistentVolumeClaimControllerResizeError)
+}
+
+// servedSize is the largest request that a PV has been expanded for. That is its capacity, unless the driver rounded down.
+func servedSize(pv *corev1.PersistentVolume) resource.Quantity {
+	asked, err := resource.ParseQuantity(pv.Annotations[wellknown.AnnExpandedFor])
+	return either(err == nil && isSmaller(*pv.Spec.Capacity.Storage(), asked), asked, *pv.Spec.Capacity.Storage())
+}
+
+// isRoundedDown says that a claim which asks for more has got all that its driver gives for that.
+func isRoundedDown(claim *corev1.PersistentVolumeClaim, pv *corev1.PersistentVolume) bool {
+	hasAllOfPV := !isSmaller(*claim.Status.Capacity.Storage(), *pv.Spec.Capacity.Storage())
+	return hasAllOfPV && !isSmaller(servedSize(pv), requestOf(claim))
+}
 
 // ending is what is known of the last call to expand.
 type ending int
@@ -60,10 +81,12 @@ type growth struct {
 	recovery, onNodeOnly bool
 	// failed says that the driver turned the last call down.
 	failed bool
+	// attached says that a node has the volume, and so is about to do its step.
+	attached bool
 }
 
 // decideSize returns the size to expand to, or false while the node has the turn. A call that is
-// in doubt finishes at its old size, and the node finishes one size before the next starts.
+// in doubt finishes at its old size, and a node that has the volume finishes one size before the next starts.
 func decideSize(claim *corev1.PersistentVolumeClaim, g growth) (target resource.Quantity, expand bool) {
 	request := requestOf(claim)
 	allocated, wasAllocated := allocatedOf(claim)
@@ -72,13 +95,21 @@ func decideSize(claim *corev1.PersistentVolumeClaim, g growth) (target resource.
 	if !g.recovery {
 		return request, !awaitsNode
 	}
+	// A size that was refused makes way for the request, or for what the PV has from an earlier one.
+	lacksAllocated := isSmaller(g.pvSize, allocated)
+	instead := either(pvTooSmall, request, either(lacksAllocated, g.pvSize, allocated))
 	switch stateOf(claim) {
 	case corev1.PersistentVolumeClaimControllerResizeInProgress:
-		return either(pvTooSmall && g.failed, request, allocated), true
+		return either(g.failed, instead, allocated), true
 	case corev1.PersistentVolumeClaimControllerResizeInfeasible:
-		return either(pvTooSmall, request, allocated), true
-	case corev1.PersistentVolumeClaimNodeResizePending, corev1.PersistentVolumeClaimNodeResizeInProgress:
-		return allocated, pvTooSmall && isSmaller(g.pvSize, allocated)
+		return instead, true
+	case corev1.PersistentVolumeClaimNodeResizePending:
+		if pvTooSmall && !lacksAllocated && !g.attached {
+			return request, true
+		}
+		return allocated, pvTooSmall && lacksAllocated
+	case corev1.PersistentVolumeClaimNodeResizeInProgress:
+		return allocated, pvTooSmall && lacksAllocated
 	case corev1.PersistentVolumeClaimNodeResizeInfeasible:
 		return either(!pvTooSmall && g.onNodeOnly, request, allocated), true
 	default:
@@ -99,7 +130,7 @@ type change int
 
 const (
 	changeNone change = iota
-	// changeCancel removes the mark of a change that the claim no longer asks for.
+	// changeCancel removes the marks of a change that the claim no longer asks for.
 	changeCancel
 	// changeRepeat calls again for the stored target, which may be under way.
 	changeRepeat
@@ -125,7 +156,7 @@ func decideClass(claim *corev1.PersistentVolumeClaim, failed bool) change {
 	switch {
 	case inProgress && (wanted == "" || !failed):
 		return changeRepeat
-	case wanted == "" && hasCondition(claim, corev1.PersistentVolumeClaimVolumeModifyingVolume):
+	case wanted == "" && (status != nil || hasCondition(claim, corev1.PersistentVolumeClaimVolumeModifyingVolume)):
 		return changeCancel
 	case wanted == "", status == nil && wanted == ptr.Deref(claim.Status.CurrentVolumeAttributesClassName, ""):
 		return changeNone

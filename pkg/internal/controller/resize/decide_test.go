@@ -26,23 +26,27 @@ func TestTheSizeToExpandTo(t *testing.T) {
 		state                                       corev1.ClaimResourceStatus
 		allocated, pv, want                         string
 		failed, nodeOnly, noRecovery, awaitsTheNode bool
+		attached                                    bool
 	}{
-		"a first expansion":                   {pv: "1", want: "5"},
-		"an old allocated size":               {allocated: "2", pv: "9", want: "5"},
-		"a node step of an older resizer":     {pv: "5", awaitsTheNode: true},
-		"a call in doubt":                     {state: inProgress, allocated: "9", pv: "1", want: "9"},
-		"a call that failed":                  {state: inProgress, allocated: "9", pv: "1", failed: true, want: "5"},
-		"a call that reached the PV":          {state: inProgress, allocated: "9", pv: "9", failed: true, want: "9"},
-		"an infeasible size":                  {state: infeasible, allocated: "9", pv: "1", want: "5"},
-		"an infeasible size that the PV has":  {state: infeasible, allocated: "9", pv: "9", want: "9"},
-		"the node has the turn":               {state: nodePending, allocated: "5", pv: "5"},
-		"the node finishes a smaller size":    {state: nodeInProgress, allocated: "3", pv: "3"},
-		"the node waits for a PV that shrank": {state: nodePending, allocated: "3", pv: "1", want: "3"},
-		"the node refuses":                    {state: nodeInfeasible, allocated: "9", pv: "9", want: "9"},
-		"the node refuses, and is alone":      {state: nodeInfeasible, allocated: "9", pv: "9", nodeOnly: true, want: "5"},
-		"without recovery":                    {state: inProgress, allocated: "9", pv: "1", noRecovery: true, want: "5"},
-		"without recovery, the node's turn":   {pv: "5", noRecovery: true, awaitsTheNode: true},
-		"without recovery, a larger request":  {pv: "3", noRecovery: true, awaitsTheNode: true, want: "5"},
+		"a first expansion":                        {pv: "1", want: "5"},
+		"an old allocated size":                    {allocated: "2", pv: "9", want: "5"},
+		"a node step of an older resizer":          {pv: "5", awaitsTheNode: true},
+		"a call in doubt":                          {state: inProgress, allocated: "9", pv: "1", want: "9"},
+		"a call that failed":                       {state: inProgress, allocated: "9", pv: "1", failed: true, want: "5"},
+		"a call that reached the PV":               {state: inProgress, allocated: "9", pv: "9", failed: true, want: "9"},
+		"an infeasible size":                       {state: infeasible, allocated: "9", pv: "1", want: "5"},
+		"an infeasible size that the PV has":       {state: infeasible, allocated: "9", pv: "9", want: "9"},
+		"the node has the turn":                    {state: nodePending, allocated: "5", pv: "5"},
+		"the node finishes a smaller size":         {state: nodeInProgress, allocated: "3", pv: "3"},
+		"and is left to begin it":                  {state: nodePending, allocated: "3", pv: "3", attached: true},
+		"unless no node has the volume":            {state: nodePending, allocated: "3", pv: "3", want: "5"},
+		"a refused size after one that the PV has": {state: infeasible, allocated: "9", pv: "6", want: "6"},
+		"the node waits for a PV that shrank":      {state: nodePending, allocated: "3", pv: "1", want: "3"},
+		"the node refuses":                         {state: nodeInfeasible, allocated: "9", pv: "9", want: "9"},
+		"the node refuses, and is alone":           {state: nodeInfeasible, allocated: "9", pv: "9", nodeOnly: true, want: "5"},
+		"without recovery":                         {state: inProgress, allocated: "9", pv: "1", noRecovery: true, want: "5"},
+		"without recovery, the node's turn":        {pv: "5", noRecovery: true, awaitsTheNode: true},
+		"without recovery, a larger request":       {pv: "3", noRecovery: true, awaitsTheNode: true, want: "5"},
 	} {
 		claim := boundClaim()
 		claim.Spec.Resources.Requests = withStorage(nil, resource.MustParse("5"))
@@ -54,7 +58,7 @@ func TestTheSizeToExpandTo(t *testing.T) {
 			setCondition(claim, condition{Type: corev1.PersistentVolumeClaimFileSystemResizePending})
 		}
 		target, expand := decideSize(claim,
-			growth{pvSize: resource.MustParse(tc.pv), recovery: !tc.noRecovery, onNodeOnly: tc.nodeOnly, failed: tc.failed})
+			growth{pvSize: resource.MustParse(tc.pv), recovery: !tc.noRecovery, onNodeOnly: tc.nodeOnly, failed: tc.failed, attached: tc.attached})
 		if expand != (tc.want != "") || expand && target.String() != tc.want {
 			t.Errorf("%s: got %s and %t, want %q", name, &target, expand, tc.want)
 		}
@@ -73,16 +77,17 @@ func TestWhatAClassNeeds(t *testing.T) {
 		marked, failed  bool
 		want            change
 	}{
-		"no class":                  {want: changeNone},
-		"the class that it has":     {wanted: "a", current: "a", want: changeNone},
-		"another class":             {wanted: "b", current: "a", want: changeStart},
-		"a missing class":           {wanted: "b", status: pending, want: changeStart},
-		"a rollback":                {wanted: "a", current: "a", status: infeasible, want: changeStart},
-		"a call in doubt":           {wanted: "c", status: inProgress, want: changeRepeat},
-		"a call that failed":        {wanted: "c", status: inProgress, failed: true, want: changeStart},
-		"withdrawn after a failure": {status: inProgress, failed: true, want: changeRepeat},
-		"withdrawn after a refusal": {status: infeasible, marked: true, want: changeCancel},
-		"canceled":                  {status: infeasible, want: changeNone},
+		"no class":                      {want: changeNone},
+		"the class that it has":         {wanted: "a", current: "a", want: changeNone},
+		"another class":                 {wanted: "b", current: "a", want: changeStart},
+		"a missing class":               {wanted: "b", status: pending, want: changeStart},
+		"a rollback":                    {wanted: "a", current: "a", status: infeasible, want: changeStart},
+		"a call in doubt":               {wanted: "c", status: inProgress, want: changeRepeat},
+		"a call that failed":            {wanted: "c", status: inProgress, failed: true, want: changeStart},
+		"withdrawn after a failure":     {status: inProgress, failed: true, want: changeRepeat},
+		"withdrawn after a refusal":     {status: infeasible, marked: true, want: changeCancel},
+		"canceled by another resizer":   {status: infeasible, want: changeCancel},
+		"withdrawn while it is missing": {status: pending, want: changeCancel},
 	} {
 		claim := boundClaim()
 		claim.Spec.VolumeAttributesClassName, claim.Status.CurrentVolumeAttributesClassName = &tc.wanted, &tc.current

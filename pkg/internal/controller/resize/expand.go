@@ -1,6 +1,7 @@
 package resize
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -19,6 +20,7 @@ import (
 	"github.com/csi-outrigger/outrigger/pkg/internal/call"
 	"github.com/csi-outrigger/outrigger/pkg/internal/cluster"
 	"github.com/csi-outrigger/outrigger/pkg/internal/driver"
+	"github.com/csi-outrigger/outrigger/pkg/internal/inuse"
 	"github.com/csi-outrigger/outrigger/pkg/internal/queue"
 	"github.com/csi-outrigger/outrigger/pkg/internal/report"
 	"github.com/csi-outrigger/outrigger/pkg/internal/translate"
@@ -41,6 +43,8 @@ type expand struct {
 	target resource.Quantity
 	// recovery is the gate RecoverVolumeExpansionFailure.
 	recovery bool
+	// awaitedNode says that the claim waited for a node when this try began.
+	awaitedNode bool
 }
 
 // grown is the driver's answer.
@@ -51,19 +55,25 @@ type grown struct {
 
 func (x *expander) reconcile(ctx context.Context, pv *corev1.PersistentVolume) error {
 	e := &expand{pv: pv, claim: x.claims.of(pv), handle: x.env.Cluster.Scope.Handle(pv), recovery: x.env.Gates.Enabled(gateRecovery())}
-	if !mustGrow(e.claim) || !e.isHandedTo(x.env.Driver.Name) {
+	switch {
+	case hasOutlivedError(e.claim):
+		x.offline.waits.Delete(e.handle)
+		return x.claims.patch(ctx, e.claim, markWithdrawn)
+	case !mustGrow(e.claim) || !e.isHandedTo(x.env.Driver.Name):
 		x.offline.waits.Delete(e.handle)
 		return x.forgetOldCapacity(ctx, pv)
+	case isRoundedDown(e.claim, pv) && stateOf(e.claim) == "":
+		return cmp.Or(x.forgetOldCapacity(ctx, pv), e.explainRounding())
 	}
 	target, due := decideSize(e.claim, growth{
-		pvSize: *pv.Spec.Capacity.Storage(), recovery: e.recovery,
+		pvSize: servedSize(pv), recovery: e.recovery, attached: len(x.env.Cluster.AttachmentsOf(e.handle)) > 0,
 		onNodeOnly: !x.env.Driver.Capabilities.Expand, failed: wasRefused(e.claim, x.claims.notes.Get(pv.Name).lastExpansion),
 	})
 	if !due {
 		x.offline.waits.Delete(e.handle)
-		return nil
+		return e.awaitNode()
 	}
-	e.target = target
+	e.target, e.awaitedNode = target, hasCondition(e.claim, corev1.PersistentVolumeClaimFileSystemResizePending)
 	if err := x.offline.awaitDetach(e.handle); err != nil {
 		return err
 	}
@@ -73,6 +83,25 @@ func (x *expander) reconcile(ctx context.Context, pv *corev1.PersistentVolume) e
 		x.offline.tried(e.handle, driver.CodeOf(err) == codes.FailedPrecondition, wasAttached)
 	}
 	return err
+}
+
+func (e *expand) explainRounding() error {
+	return queue.Waitf("the volume has %s, to which the driver rounded a request of %s down",
+		e.pv.Spec.Capacity.Storage(), new(servedSize(e.pv))).
+		WithHint("To get more, ask for a larger size").
+		KeepBackoff()
+}
+
+// awaitNode returns nil for a claim's last size, since its condition tells of that wait.
+func (e *expand) awaitNode() error {
+	request := requestOf(e.claim)
+	if !isSmaller(servedSize(e.pv), request) {
+		return nil
+	}
+	return queue.Waitf("the volume is expanded to %s once its node has grown the file system to %s", &request, e.pv.Spec.Capacity.Storage()).
+		WithHint("If this lasts, restart the pod that uses it, and read the log of the driver on that node").
+		WakeOn(inuse.Topic(e.handle)).
+		KeepBackoff()
 }
 
 // isHandedTo is false for an in-tree volume until Kubernetes has handed it over.
@@ -160,14 +189,21 @@ func (x *expander) prepare(ctx context.Context, e *expand) (send func() (grown, 
 	if err != nil {
 		return nil, nil, err
 	}
-	plan := call.Plan{Op: driver.OpExpand, Tenant: e.claim.Namespace, Secret: spec.CSI.ControllerExpandSecretRef}
+	plan := planOf(driver.OpExpand, e.pv, spec.CSI.ControllerExpandSecretRef)
+	if e.recovery {
+		plan.IfInvalid = lowerHint
+	}
 	prepared, release, err := x.env.Calls().PrepareInSlot(ctx, plan)
 	if err != nil {
 		return nil, nil, err
 	}
 	request.Secrets = prepared.Secrets
 	send = func() (grown, error) {
-		reply, err := x.driver.Expand(ctx, request, migrated)
+		var reply *csi.ControllerExpandVolumeResponse
+		err := prepared.Send(func() (err error) {
+			reply, err = x.driver.Expand(ctx, request, migrated)
+			return err
+		})
 		if err != nil {
 			x.calls.late.Note(e.handle, err)
 			return grown{}, prepared.Failure(err)
@@ -176,6 +212,8 @@ func (x *expander) prepare(ctx context.Context, e *expand) (send func() (grown, 
 	}
 	return send, release, nil
 }
+
+const lowerHint = "If the size is too large, lower the claim's request to any size above its present capacity; that is tried at once"
 
 // errTooSmall is a success that is none.
 var errTooSmall = errors.New("the driver did not grow the volume enough")
@@ -187,11 +225,28 @@ func (x *expander) readReply(e *expand, reply *csi.ControllerExpandVolumeRespons
 		result.size = e.target
 		x.env.Report.Events.Warning(report.ClaimOf(e.claim), wellknown.ReasonResizing,
 			fmt.Sprintf("The driver did not say how large the volume is now, so it counts as %s.", &e.target))
-	case isSmaller(result.size, e.target):
+	case isSmaller(result.size, e.target) && !e.hasGrownTo(result.size):
 		return result, queue.Retryf("%w: it reports %s, and was asked for %s", errTooSmall, &result.size, &e.target).
 			WithHint("Check the driver's log, or ask for a size that it supports")
+	case isSmaller(result.size, e.target):
+		x.env.Report.Events.Warning(report.ClaimOf(e.claim), wellknown.ReasonResizing,
+			fmt.Sprintf("The driver has rounded the request of %s down to %s. To get more, ask for a larger size.", &e.target, &result.size))
 	}
+	result.needsNode = result.needsNode || e.owesNodeStep()
 	return result, nil
+}
+
+// hasGrownTo is false for a driver that reports the old size, as some do while they are still at work.
+func (e *expand) hasGrownTo(size resource.Quantity) bool {
+	capacity := *e.pv.Spec.Capacity.Storage()
+	isRepeat := size.Cmp(capacity) == 0 && !isSmaller(servedSize(e.pv), e.target)
+	return isSmaller(capacity, size) || isRepeat
+}
+
+// owesNodeStep says that no node has done its part of an earlier expansion. A driver need not ask for that twice.
+func (e *expand) owesNodeStep() bool {
+	isBehind := isSmaller(*e.claim.Status.Capacity.Storage(), *e.pv.Spec.Capacity.Storage())
+	return isBehind && (hasOldCapacity(e.pv) || e.awaitedNode)
 }
 
 // fail stores a final error in the claim. Any other leaves the claim in progress, since the call may be under way.
@@ -214,12 +269,11 @@ func (x *expander) fail(ctx context.Context, e *expand, cause error) error {
 	if !final || !e.recovery {
 		return failure
 	}
-	const lower = "If the size is too large, lower the claim's request to any size above its present capacity; that is tried at once"
 	switch {
 	case infeasible:
-		failure = failure.WithHint(lower).After(x.env.Tuning.Backoff.Max)
+		failure = failure.After(x.env.Tuning.Backoff.Max)
 	case code == codes.ResourceExhausted:
-		failure.Hint = lower + ". Otherwise free some capacity or raise the limit in the backend"
+		failure.Hint = lowerHint + ". Otherwise free some capacity or raise the limit in the backend"
 	}
 	err := x.claims.storeResult(ctx, e.claim, func(c *corev1.PersistentVolumeClaim) { markResizeError(c, cause, infeasible) })
 	if err != nil {
@@ -297,11 +351,8 @@ func (x *expander) growPV(ctx context.Context, e *expand, result grown) error {
 		if isSmaller(*pv.Spec.Capacity.Storage(), result.size) {
 			patch.Spec = &cluster.VolumeSpec{Capacity: withStorage(nil, result.size)}
 		}
-		// With this, a node step that is still due outlives its claim.
-		if result.needsNode && x.env.Gates.Enabled(gateAnnotate()) && pv.Annotations[wellknown.AnnPreResizeCapacity] == "" {
-			patch.Metadata.Annotations = map[string]*string{wellknown.AnnPreResizeCapacity: new(e.claim.Status.Capacity.Storage().String())}
-		}
-		if patch.Spec == nil && patch.Metadata.Annotations == nil {
+		patch.Metadata.Annotations = x.annotationsFor(pv, e, result)
+		if patch.Spec == nil && len(patch.Metadata.Annotations) == 0 {
 			return nil
 		}
 		_, err := x.env.Cluster.PatchVolume(ctx, pv, patch)
@@ -318,6 +369,21 @@ func (x *expander) growPV(ctx context.Context, e *expand, result grown) error {
 		return fmt.Errorf("cannot write the PV's new capacity: %w", err)
 	}
 	return nil
+}
+
+func (x *expander) annotationsFor(pv *corev1.PersistentVolume, e *expand, result grown) map[string]*string {
+	annotations := map[string]*string{}
+	// With this, a node step that is still due outlives its claim.
+	if result.needsNode && x.env.Gates.Enabled(gateAnnotate()) && pv.Annotations[wellknown.AnnPreResizeCapacity] == "" {
+		annotations[wellknown.AnnPreResizeCapacity] = new(e.claim.Status.Capacity.Storage().String())
+	}
+	// With this, the same size is not asked for again and again.
+	if isSmaller(result.size, e.target) {
+		annotations[wellknown.AnnExpandedFor] = new(e.target.String())
+	} else if pv.Annotations[wellknown.AnnExpandedFor] != "" {
+		annotations[wellknown.AnnExpandedFor] = nil
+	}
+	return annotations
 }
 
 func hasOldCapacity(pv *corev1.PersistentVolume) bool {

@@ -2,7 +2,6 @@ package resize
 
 import (
 	"context"
-	"fmt"
 	"slices"
 	"sync"
 	"time"
@@ -61,13 +60,14 @@ func (c *calls) use(handle string) *inuse.Use {
 	return use
 }
 
-// Some drivers expand only a detached volume, and answer FailedPrecondition otherwise. Such an
-// expansion waits for the detach, and then has one try before the volume is attached again.
+// Some drivers expand only a detached volume, and answer FailedPrecondition otherwise. Such an expansion has one try
+// after the detach, before the volume is attached again. Until then it is retried like any failure, since drivers
+// give that code for passing states too, unless the driver has declared that it expands only offline.
 
 // offline makes expansions and publishes take those turns.
 type offline struct {
 	env *role.Env
-	// awaitsDetach is --handle-volume-inuse-error.
+	// awaitsDetach is --handle-volume-inuse-error, for such a driver.
 	awaitsDetach bool
 	// waits is keyed by the volume's handle.
 	waits syncx.Map[string, offlineWait]
@@ -114,8 +114,8 @@ func (o *offline) explain(handle string, r *queue.Requeue) {
 	r = r.WakeOn(inuse.Topic(handle))
 	r.Hint = "If the driver expands only volumes that are not in use, stop the pods that use this one"
 	if attachments := o.publishedOn(handle); len(attachments) > 0 {
-		r.Hint = fmt.Sprintf("It is attached to node %s; stop the pod that uses it there, and it is expanded before it is attached again",
-			attachments[0].Spec.NodeName)
+		r.Hint = "It is attached to node " + attachments[0].Spec.NodeName +
+			". If that is why, stop the pod that uses it there, and it is expanded before it is attached again"
 	}
 }
 

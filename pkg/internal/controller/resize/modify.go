@@ -14,7 +14,6 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/klog/v2"
 
-	"github.com/csi-outrigger/outrigger/pkg/internal/call"
 	"github.com/csi-outrigger/outrigger/pkg/internal/cluster"
 	"github.com/csi-outrigger/outrigger/pkg/internal/driver"
 	"github.com/csi-outrigger/outrigger/pkg/internal/queue"
@@ -57,9 +56,7 @@ func (x *modifier) reconcile(ctx context.Context, pv *corev1.PersistentVolume) e
 }
 
 func (x *modifier) cancel(ctx context.Context, m *modify) error {
-	err := x.claims.patch(ctx, m.claim, func(claim *corev1.PersistentVolumeClaim) {
-		removeConditions(claim, corev1.PersistentVolumeClaimVolumeModifyingVolume)
-	})
+	err := x.claims.patch(ctx, m.claim, endModify)
 	if err == nil {
 		x.env.Report.Events.Normal(report.ClaimOf(m.claim), wellknown.ReasonVolumeModifyCanceled,
 			"The change of volume "+m.pv.Name+" is canceled")
@@ -133,7 +130,10 @@ func (x *modifier) markPending(ctx context.Context, m *modify) error {
 	if status := m.claim.Status.ModifyVolumeStatus; status != nil && status.Status == pending {
 		return nil
 	}
-	return x.claims.patch(ctx, m.claim, func(c *corev1.PersistentVolumeClaim) { setModifyStatus(c, pending) })
+	return x.claims.patch(ctx, m.claim, func(c *corev1.PersistentVolumeClaim) {
+		setModifyStatus(c, pending)
+		removeModifyConditions(c) // they tell of another class
+	})
 }
 
 func (x *modifier) send(ctx context.Context, m *modify, class *storagev1.VolumeAttributesClass) error {
@@ -142,18 +142,30 @@ func (x *modifier) send(ctx context.Context, m *modify, class *storagev1.VolumeA
 	if x.extraMetadata {
 		maps.Copy(request.MutableParameters, translate.ClaimMetadata(m.claim, m.pv.Name))
 	}
-	plan := call.Plan{Op: driver.OpModify, Tenant: m.claim.Namespace, Secret: modifySecret(m.pv)}
+	plan := planOf(driver.OpModify, m.pv, modifySecret(m.pv))
+	plan.IfInvalid = "Name another VolumeAttributesClass in the claim, or the one that it had; that is tried at once"
 	prepared, release, err := x.env.Calls().PrepareInSlot(ctx, plan)
 	if err != nil {
 		return err
 	}
 	defer release()
 	request.Secrets = prepared.Secrets
-	if err := x.driver.Modify(ctx, request); err != nil {
+	if err := prepared.Send(func() error { return x.driver.Modify(ctx, request) }); err != nil {
 		x.calls.late.Note(request.VolumeId, err)
-		return prepared.Failure(err)
+		return prepared.Failure(err).Poll(x.classChanges(class))
 	}
 	return nil
+}
+
+// classChanges polls for a class that is made again with other parameters.
+func (x *modifier) classChanges(class *storagev1.VolumeAttributesClass) queue.Poll {
+	return queue.Changes("attributes/"+class.Name, class.Parameters, func(ctx context.Context) (map[string]string, error) {
+		now, err := x.env.Cluster.AttributesClass(ctx, class.Name)
+		if err != nil {
+			return nil, err
+		}
+		return now.Parameters, nil
+	})
 }
 
 func modifySecret(pv *corev1.PersistentVolume) *corev1.SecretReference {
@@ -177,13 +189,14 @@ func (x *modifier) fail(ctx context.Context, m *modify, cause error) error {
 	infeasible := driver.CodeOf(cause) == codes.InvalidArgument
 	if infeasible {
 		failure = failure.After(x.env.Tuning.Backoff.Max)
-		failure.Hint = "Name another VolumeAttributesClass in the claim, or the one that it had; that is tried at once"
 	}
 	err := x.claims.storeResult(ctx, m.claim, func(c *corev1.PersistentVolumeClaim) { markModifyError(c, m.target, refusal, infeasible) })
 	if err != nil {
 		klog.FromContext(ctx).Error(err, "Cannot store the error in the claim")
 	}
-	if wanted := wantedClass(m.claim); isFinal(cause) && wanted != "" && wanted != m.target {
+	wanted := wantedClass(m.claim)
+	isReplaced := isFinal(cause) && wanted != "" && wanted != m.target
+	if isWithdrawn := infeasible && wanted == ""; isReplaced || isWithdrawn {
 		failure = failure.After(-1) // the old target is out of the way
 	}
 	return failure

@@ -8,14 +8,18 @@ package resize
 import (
 	"cmp"
 	"context"
+	"slices"
 	"time"
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
 	corev1 "k8s.io/api/core/v1"
 	storagev1 "k8s.io/api/storage/v1"
+	"k8s.io/apimachinery/pkg/api/equality"
+	"k8s.io/utils/ptr"
 
 	"github.com/csi-outrigger/outrigger/pkg/internal/call"
 	"github.com/csi-outrigger/outrigger/pkg/internal/cluster"
+	"github.com/csi-outrigger/outrigger/pkg/internal/driver"
 	"github.com/csi-outrigger/outrigger/pkg/internal/inuse"
 	"github.com/csi-outrigger/outrigger/pkg/internal/queue"
 	"github.com/csi-outrigger/outrigger/pkg/internal/report"
@@ -26,7 +30,7 @@ import (
 // resizeDriver is what the steps ask of the driver.
 type resizeDriver interface {
 	Ready() error
-	OnUp(f func()) (cancel func())
+	OnChange(f func()) (cancel func())
 	ExpandsOnNode(ctx context.Context) (bool, error)
 	Expand(ctx context.Context, request *csi.ControllerExpandVolumeRequest, migrated bool) (*csi.ControllerExpandVolumeResponse, error)
 	Modify(ctx context.Context, request *csi.ControllerModifyVolumeRequest) error
@@ -52,31 +56,39 @@ type resizer struct {
 	expanding, modifying *queue.Queue[string]
 }
 
-// operation is one of the two kinds of work.
-type operation struct {
-	// subject starts the keys of its reports, and failed and waiting are the reasons of its events.
-	subject, failed, waiting string
-	reconcile                func(context.Context, *corev1.PersistentVolume) error
+// operation is one of the two kinds of work. Subject starts the keys of its reports, and failed and waiting are the reasons of its events.
+type operation struct{ subject, failed, waiting string }
+
+func expansion() operation {
+	return operation{"expansion/", wellknown.ReasonVolumeResizeFailed, wellknown.ReasonResizing}
+}
+
+func classChange() operation {
+	return operation{"change/", wellknown.ReasonVolumeModifyFailed, wellknown.ReasonVolumeModify}
+}
+
+func planOf(op driver.Op, pv *corev1.PersistentVolume, secret *corev1.SecretReference) call.Plan {
+	return call.Plan{Op: op, Tenant: cluster.NamespaceOf(pv), Class: cluster.ClassNameOf(pv), Subject: pv.Name, Secret: secret}
 }
 
 func newResizer(env *role.Env, o *options, cached *claimCache, d resizeDriver) *resizer {
 	late := call.NewLate(env.LateCallWait)
 	shared := parts{env: env, driver: d, claims: &claims{cluster: env.Cluster, cache: cached}, calls: &calls{late: late}}
-	r := &resizer{parts: shared, offline: &offline{env: env, awaitsDetach: o.awaitDetach}}
+	r := &resizer{parts: shared, offline: &offline{env: env, awaitsDetach: o.awaitDetach && env.Driver.Capabilities.ExpandOffline}}
 	r.stopInheriting = r.calls.inherit(r.claims)
 	r.reporter = report.New(env.Report, func(pv *corev1.PersistentVolume) bool { return r.claims.of(pv) != nil })
 	r.expander = &expander{parts: shared, offline: r.offline}
 	modifier := &modifier{parts: shared, extraMetadata: o.extraMetadata}
-	r.expanding = r.newQueue(env.Driver.Name+"-pvc",
-		operation{"expansion/", wellknown.ReasonVolumeResizeFailed, wellknown.ReasonResizing, r.expander.reconcile})
-	r.modifying = r.newQueue("outrigger-modify",
-		operation{"change/", wellknown.ReasonVolumeModifyFailed, wellknown.ReasonVolumeModify, modifier.reconcile})
+	r.expanding = r.newQueue(env.Driver.Name+"-pvc", expansion(), r.expander.reconcile)
+	r.modifying = r.newQueue("outrigger-modify", classChange(), modifier.reconcile)
 	return r
 }
 
-func (r *resizer) newQueue(name string, op operation) *queue.Queue[string] {
+func (r *resizer) newQueue(
+	name string, op operation, reconcile func(context.Context, *corev1.PersistentVolume) error,
+) *queue.Queue[string] {
 	return role.NewQueue(r.env, queue.Config[string]{
-		Name: name, RetryOn: r.driver.OnUp,
+		Name: name, RetryOn: r.driver.OnChange,
 		Reconcile: func(ctx context.Context, volume string) error {
 			r.stopInheriting()
 			pv := r.env.Cluster.Volumes.Get(volume)
@@ -85,7 +97,7 @@ func (r *resizer) newQueue(name string, op operation) *queue.Queue[string] {
 				r.claims.notes.Delete(volume)
 			}
 			if pv != nil {
-				if err := op.reconcile(ctx, pv); err != nil {
+				if err := reconcile(ctx, pv); err != nil {
 					return err
 				}
 			}
@@ -94,10 +106,11 @@ func (r *resizer) newQueue(name string, op operation) *queue.Queue[string] {
 		},
 		OnError: func(ctx context.Context, volume string, err error, retry time.Duration) {
 			if pv := r.env.Cluster.Volumes.Get(volume); pv != nil {
-				r.reporter.Report(ctx, r.subjectOf(op, pv), err, retry)
+				r.reporter.Report(ctx, r.claims.subjectOf(op, pv), err, retry)
 			}
 		},
 		Group: func(volume string) string { return cluster.NamespaceOf(r.env.Cluster.Volumes.Get(volume)) },
+		Class: func(volume string) string { return cluster.ClassNameOf(r.env.Cluster.Volumes.Get(volume)) },
 	})
 }
 
@@ -115,9 +128,23 @@ func (r *resizer) run(term *role.Term) {
 	})
 }
 
-func (r *resizer) subjectOf(op operation, pv *corev1.PersistentVolume) report.Subject {
+// waiting lists the claims that need the driver.
+func (c *claims) waiting() (subjects []report.Subject) {
+	for claim := range c.cache.All() {
+		pv := c.cluster.Volumes.Get(claim.Spec.VolumeName)
+		if c.of(pv) != nil && isSmaller(servedSize(pv), requestOf(claim)) {
+			subjects = append(subjects, c.subjectOf(expansion(), pv))
+		}
+		if c.of(pv) != nil && mustChange(claim) {
+			subjects = append(subjects, c.subjectOf(classChange(), pv))
+		}
+	}
+	return subjects
+}
+
+func (c *claims) subjectOf(op operation, pv *corev1.PersistentVolume) report.Subject {
 	object := report.Volume(pv)
-	if claim := r.claims.of(pv); claim != nil {
+	if claim := c.of(pv); claim != nil {
 		object = report.ClaimOf(claim)
 	}
 	objects := []corev1.ObjectReference{object}
@@ -146,10 +173,10 @@ func (r *resizer) enqueueAll() {
 
 // sizeInputs is what others write and an expansion depends on.
 type sizeInputs struct {
-	grows       bool
-	request     int64
-	nodeRefused bool
-	resizer     string
+	grows             bool
+	request, capacity int64
+	nodeRefused       bool
+	resizer           string
 }
 
 func sizeInputsOf(claim *corev1.PersistentVolumeClaim) sizeInputs {
@@ -158,7 +185,8 @@ func sizeInputsOf(claim *corev1.PersistentVolumeClaim) sizeInputs {
 	}
 	request := requestOf(claim)
 	return sizeInputs{
-		grows: true, request: request.Value(), resizer: claim.Annotations[wellknown.AnnStorageResizer],
+		grows: true, request: request.Value(), capacity: claim.Status.Capacity.Storage().Value(),
+		resizer:     claim.Annotations[wellknown.AnnStorageResizer],
 		nodeRefused: stateOf(claim) == corev1.PersistentVolumeClaimNodeResizeInfeasible,
 	}
 }
@@ -172,7 +200,7 @@ func (r *resizer) claimChanged(old, now *corev1.PersistentVolumeClaim) {
 	switch {
 	case sizeInputsOf(old) != sizeInputsOf(now):
 		r.expanding.Wake(volume)
-	case mustGrow(now):
+	case mustGrow(now), hasOutlivedError(now):
 		r.expanding.Add(volume)
 	}
 	switch needed, needs := mustChange(old), mustChange(now); {
@@ -188,12 +216,21 @@ func (r *resizer) volumeChanged(old, now *corev1.PersistentVolume) {
 		r.offline.waits.Delete(r.env.Cluster.Scope.Handle(old))
 		return
 	}
-	// The two caches can lag behind each other.
-	if claim := r.claims.of(now); claim != nil {
-		r.claimChanged(claim, claim)
-	} else if hasOldCapacity(now) {
+	switch claim := r.claims.of(now); {
+	case claim != nil && old != nil && !callsAlike(old, now):
+		r.expanding.Wake(now.Name)
+		r.modifying.Wake(now.Name)
+	case claim != nil:
+		r.claimChanged(claim, claim) // the two caches can lag behind each other
+	case hasOldCapacity(now):
 		r.expanding.Add(now.Name)
 	}
+}
+
+// callsAlike compares the parts of a PV that reach the driver and can be edited.
+func callsAlike(a, b *corev1.PersistentVolume) bool {
+	sameSecrets := a.Spec.CSI == nil || equality.Semantic.DeepEqual(a.Spec.CSI, b.Spec.CSI) && ptr.Equal(modifySecret(a), modifySecret(b))
+	return sameSecrets && slices.Equal(a.Spec.AccessModes, b.Spec.AccessModes) && slices.Equal(a.Spec.MountOptions, b.Spec.MountOptions)
 }
 
 func (r *resizer) attachmentChanged(old, now *storagev1.VolumeAttachment) {

@@ -39,8 +39,8 @@ type fakeDriver struct {
 	expanded syncx.Map[string, bool]
 }
 
-func (*fakeDriver) Ready() error                { return nil }
-func (*fakeDriver) OnUp(func()) (cancel func()) { return func() {} }
+func (*fakeDriver) Ready() error                    { return nil }
+func (*fakeDriver) OnChange(func()) (cancel func()) { return func() {} }
 
 func (d *fakeDriver) Expand(_ context.Context, r *csi.ControllerExpandVolumeRequest, _ bool) (*csi.ControllerExpandVolumeResponse, error) {
 	d.expanded.Set(r.VolumeId, true)

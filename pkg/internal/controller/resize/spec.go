@@ -61,7 +61,7 @@ type options struct {
 func newRole(f *role.Flags) role.Role {
 	o := &options{}
 	f.BoolVar(&o.awaitDetach, "handle-volume-inuse-error", true,
-		"When the driver refuses to expand an attached volume, wait for its detach and do not call again.")
+		"When a driver that expands only offline refuses an attached volume, wait for its detach and do not call again.")
 	f.BoolVar(&o.extraMetadata, "extra-modify-metadata", false, "Send the claim's name and namespace and the PV's name with each change.")
 	return o
 }
@@ -72,6 +72,7 @@ func (*options) Needs(facts role.Facts) role.Needs {
 }
 
 func (o *options) Start(env *role.Env) (func(*role.Term), error) {
-	claims := env.Cluster.AddClaimCache(hasWork)
-	return func(term *role.Term) { newResizer(env, o, claims, term.Driver).run(term) }, nil
+	cached := env.Cluster.AddClaimCache(hasWork)
+	env.Waiting = (&claims{cluster: env.Cluster, cache: cached}).waiting
+	return func(term *role.Term) { newResizer(env, o, cached, term.Driver).run(term) }, nil
 }

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"slices"
 
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -22,12 +23,11 @@ type caller struct {
 	env     *role.Env
 	kind    *kind
 	backend backend
-	late    *call.Late
 }
 
 // wakeOnClass has a change of the class retry a request that failed.
 func wakeOnClass(err error, classChanged queue.Poll) error {
-	if !queue.IsFailure(err) && call.OutcomeOf(err) == call.NotSent {
+	if classChanged.Ready == nil || !queue.IsFailure(err) && call.OutcomeOf(err) == call.NotSent {
 		return err
 	}
 	return queue.Retry(err).Poll(classChanged)
@@ -100,7 +100,8 @@ func (cl *caller) readClass(ctx context.Context, c *content) (*class, queue.Poll
 
 // prepare reads the Secret of a call for a content, and waits for its slot.
 func (cl *caller) prepare(ctx context.Context, c *content, op driver.Op, secret *corev1.SecretReference) (*call.Call, func(), error) {
-	plan := call.Plan{Op: op, Tenant: c.snapshot.Namespace, Secret: secret, Object: c.UID}
+	subject := fmt.Sprint(c.volumes, c.given.handle)
+	plan := call.Plan{Op: op, Tenant: c.snapshot.Namespace, Class: c.class, Subject: subject, Secret: secret, Object: c.UID}
 	switch {
 	case op == driver.OpDeleteSnapshot:
 		plan.Purpose = call.Delete
@@ -122,47 +123,57 @@ func (cl *caller) prepare(ctx context.Context, c *content, op driver.Op, secret 
 	return prepared, release, err
 }
 
-func (cl *caller) sendCreate(ctx context.Context, c *content, r *request, prepared *call.Call) (snapshot, error) {
-	made, err := cl.backend.Create(ctx, c, r, prepared.Secrets)
-	if !driver.Answered(err) {
-		cl.late.Note(string(c.UID), err)
+// unnamedSnapshots returns those of a content's volume that the driver lists and no content
+// names. It asks with the Secret of the create, since another could lead to another account.
+func (cl *caller) unnamedSnapshots(ctx context.Context, c *content) (handles []string, listed bool) {
+	if !cl.kind.canLookUp {
+		return nil, false
 	}
-	return made, err
+	prepared, release, err := cl.prepare(ctx, c, driver.OpSnapshot, c.secret())
+	if err != nil {
+		return nil, false
+	}
+	defer release()
+	handles, err = cl.backend.SnapshotsOf(ctx, c.volumes[0], prepared.Secrets)
+	isNamed := func(handle string) bool { return len(cl.kind.store().ByIndex(ofSnapshot(handle))) > 0 }
+	return slices.DeleteFunc(handles, isNamed), err == nil
 }
 
 // find asks the driver for a content's snapshot by its handle.
 func (cl *caller) find(ctx context.Context, c *content) (snapshot, error) {
-	secret, err := cl.lookupSecret(ctx, c)
+	secret, changes, err := cl.lookupSecret(ctx, c)
 	if err != nil {
 		return snapshot{}, err
 	}
 	prepared, release, err := cl.prepare(ctx, c, driver.OpSnapshot, secret)
 	// Without a class, the Secret is the one for deleting, and a lookup may do without.
 	if c.class == "" && (apierrors.IsNotFound(err) || apierrors.IsForbidden(err)) {
+		changes = cl.env.Cluster.Secrets.Changed(secret, nil)
 		prepared, release, err = cl.prepare(ctx, c, driver.OpSnapshot, nil)
 	}
 	if err != nil {
-		return snapshot{}, err
+		return snapshot{}, queue.Retry(err).Poll(changes...)
 	}
 	defer release()
 	found, err := cl.backend.LookUp(ctx, c.target(), prepared.Secrets)
 	if err != nil {
-		return snapshot{}, prepared.Failure(err)
+		return snapshot{}, prepared.Failure(err).Poll(changes...)
 	}
 	return found, nil
 }
 
-func (cl *caller) lookupSecret(ctx context.Context, c *content) (*corev1.SecretReference, error) {
+// lookupSecret also returns the poll for a change of the class that names it.
+func (cl *caller) lookupSecret(ctx context.Context, c *content) (*corev1.SecretReference, []queue.Poll, error) {
 	if c.class == "" {
-		return c.secret(), nil
+		return c.secret(), nil, nil
 	}
 	class, classChanged, err := cl.readClass(ctx, c)
 	if err != nil {
-		return nil, err
+		return nil, nil, err
 	}
 	secret, err := translate.LookupSecret(class.Parameters, c.names.lookupSecret, c.names.word, c.Name)
 	if err != nil {
-		return nil, classMistake(c, err).Poll(classChanged)
+		return nil, nil, classMistake(c, err).Poll(classChanged)
 	}
-	return secret, nil
+	return secret, []queue.Poll{classChanged}, nil
 }

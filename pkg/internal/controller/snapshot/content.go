@@ -4,12 +4,14 @@ import (
 	"cmp"
 	"encoding/json"
 	"slices"
+	"strings"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 
+	"github.com/csi-outrigger/outrigger/pkg/internal/cluster"
 	"github.com/csi-outrigger/outrigger/pkg/wellknown"
 )
 
@@ -26,6 +28,8 @@ type content struct {
 	volumes []string
 	// given is the snapshot that a pre-provisioned content names, and stored is what its status says.
 	given, stored snapshot
+	// statusHasGroup is false if the stored group is only in wellknown.AnnSnapshotMemberOf.
+	statusHasGroup bool
 	// failure is the message in its status.
 	failure string
 }
@@ -59,8 +63,8 @@ type names struct {
 	finalizer                   string
 	beingCreated, beingDeleted  string
 	secretName, secretNamespace string
-	// lookupSecret is the stem of the class's keys for the Secret of a lookup.
-	lookupSecret string
+	// These are the stems of the class's keys for the Secret of a create, and of a lookup.
+	createSecret, lookupSecret string
 }
 
 // request is what is stored in wellknown.AnnSnapshotRequest. The volumes are not, since a content's source cannot change.
@@ -71,6 +75,8 @@ type request struct {
 	Parameters map[string]string `json:"parameters,omitempty"`
 	// Earlier is the request that a corrected class replaced, which may have made a snapshot of the same name.
 	Earlier *request `json:"earlier,omitempty"`
+	// Unanswered says that a call for this name got no answer.
+	Unanswered bool `json:"unanswered,omitempty"`
 	// UnwantedSince is when a replay first failed after the snapshot was deleted.
 	UnwantedSince time.Time `json:"unwantedSince,omitzero"`
 }
@@ -104,6 +110,27 @@ func (c *content) groupHandle() string {
 // isMember says that its snapshot was taken with a group. This cluster may not have that group.
 func (c *content) isMember() bool {
 	return c.stored.group != "" || c.has(wellknown.AnnSnapshotGroupHandle)
+}
+
+// hiddenGroup is the handle in wellknown.AnnSnapshotMemberOf, or "".
+func (c *content) hiddenGroup() string {
+	if handle, isOwn := strings.CutPrefix(c.Annotations[wellknown.AnnSnapshotMemberOf], string(c.UID)+"/"); isOwn {
+		return handle
+	}
+	return ""
+}
+
+// isHeld says that it was deleted before its VolumeSnapshot was.
+func (c *content) isHeld() bool { return c.DeletionTimestamp != nil && !c.isDue() && c.hasFinalizer() }
+
+// clockSkew is how far the backend's clock may be behind the API server's.
+const clockSkew = time.Minute
+
+// mayBeCopy says that another cluster may have bound it. Its VolumeSnapshot can then live there.
+func (c *content) mayBeCopy() bool {
+	wasBoundByHand := c.isBound() && strings.Contains(c.Annotations[corev1.LastAppliedConfigAnnotation], string(c.snapshot.UID))
+	wasTakenBefore := c.isDynamic() && !c.stored.created.IsZero() && c.CreationTimestamp.Sub(c.stored.created) > clockSkew
+	return cluster.IsRestored(c) || wasBoundByHand || wasTakenBefore
 }
 
 // isDue says that it has been deleted: after its VolumeSnapshot, or before it had one.
@@ -151,6 +178,12 @@ func (c *content) target() snapshot {
 		target.members = c.given.members
 	}
 	return target
+}
+
+// isSnapshot reports whether a handle from the driver is that of its snapshot. An import may give only a bare name. Its
+// status then gets the whole handle, which is the one that other contents have.
+func (c *content) isSnapshot(handle string) bool {
+	return handle == c.target().handle || c.stored.handle == "" && strings.HasSuffix(handle, "/"+c.given.handle)
 }
 
 // secret is the one for creating and deleting. One of its two annotations alone means none.

@@ -36,13 +36,17 @@ const (
 	stepKeepMember
 	// stepExplainHeld is for a content that was deleted while its VolumeSnapshot was not.
 	stepExplainHeld
+	// stepHideGroup takes a group out of an import's status, because this cluster does not have it.
+	stepHideGroup
+	// stepClearError takes the error off a retained content for which no snapshot is wanted any more.
+	stepClearError
 )
 
 // decide takes a content that is nil if it is gone. The node is empty except under --node-deployment.
 // Late says that a create which got no answer may still land.
 func decide(c *content, node string, late bool) step {
 	switch {
-	case c == nil, node != "" && c.Labels[wellknown.LabelSnapshotNode] != node:
+	case c == nil, !isOnNode(c, node):
 		return stepNone
 	case c.isInDoubt():
 		return stepReplay
@@ -54,6 +58,8 @@ func decide(c *content, node string, late bool) step {
 		return stepUnmark
 	case c.hasMarks() && c.stored.ready:
 		return stepAwaitLateCall
+	case c.isUnwanted() && c.failure != "":
+		return stepClearError
 	case c.isUnwanted():
 		return stepNone
 	case c.DeletionTimestamp != nil && (c.stored.ready || c.target().handle == ""):
@@ -61,6 +67,10 @@ func decide(c *content, node string, late bool) step {
 	default:
 		return decideReadiness(c)
 	}
+}
+
+func isOnNode(c *content, node string) bool {
+	return node == "" || c.Labels[wellknown.LabelSnapshotNode] == node
 }
 
 // needsCheck leaves being-deleted on a retained import that another program has served. It may be true, and would never come back.
@@ -113,6 +123,11 @@ func decideReadiness(c *content) step {
 	default:
 		return stepCreate
 	}
+}
+
+// showsGroup is for a ready import. While its status names a group, snapshot-controller waits for that group's content.
+func showsGroup(c *content) bool {
+	return c != nil && !c.isDynamic() && c.DeletionTimestamp == nil && c.stored.group != "" && c.statusHasGroup
 }
 
 // maxPollGap is the longest time between two polls for readiness.
@@ -218,7 +233,7 @@ func goesWith(group, other *content, its owner) bool {
 		return true
 	}
 	isBeside := group.isBound() && other.isBound() && other.snapshot.Namespace == group.snapshot.Namespace
-	mayBeAdopted := its == ownerUnknown && isBeside && other.stored.group == group.target().handle
+	mayBeAdopted := its == ownerUnknown && isBeside && other.stored.group == group.target().handle && other.hiddenGroup() == ""
 	return mayBeAdopted && (!group.isDynamic() || other.isAbandoned(its))
 }
 

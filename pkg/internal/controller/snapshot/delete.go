@@ -1,6 +1,7 @@
 package snapshot
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -63,8 +64,9 @@ func (d *deleter) delete(ctx context.Context, c *content) error {
 	if err := d.endPolls(ctx, found.leftBehind); err != nil {
 		return err
 	}
-	if err := d.calls.backend.Delete(ctx, target, prepared.Secrets); err != nil {
-		return prepared.Failure(err)
+	if err := prepared.Send(func() error { return d.calls.backend.Delete(ctx, target, prepared.Secrets) }); err != nil {
+		failure := prepared.Failure(err)
+		return failure.WithHint(report.AddHint(failure, "To keep the snapshot and let the content go, set its deletionPolicy to Retain"))
 	}
 	d.warnLeftBehind(ctx, c, found.leftBehind)
 	d.progress.notes.Update(c.UID, func(n *notes) { n.deleted = true })
@@ -179,6 +181,22 @@ func (d *deleter) checkImport(ctx context.Context, c *content) error {
 	return d.kind.store().PatchMetadata(ctx, c, patch)
 }
 
+// endHold lets the policy of a held content apply once its VolumeSnapshot is proved not to exist, since snapshot-controller
+// will then never say that this was deleted. Until then it returns the content's own wait.
+func (d *deleter) endHold(ctx context.Context, c *content, wait error) error {
+	isOwnerless, err := d.checks.isOwnerless(ctx, c)
+	switch {
+	case err != nil:
+		return err
+	case !isOwnerless:
+		return queue.Retry(wait).Poll(d.checks.ownerGoes(c)...)
+	case c.deletes && c.target().handle != "" && c.mayBeCopy():
+		return d.keepAloud(ctx, c, "this content looks like a copy from another cluster or a backup, and the original may still need it")
+	}
+	patch := metadataPatch{Annotations: map[string]*string{c.names.beingDeleted: new("yes")}}
+	return cmp.Or(d.kind.store().PatchMetadata(ctx, c, patch), changed())
+}
+
 // verifyImport gives a status to an import that was made only to be deleted, which is how backup tools expire a snapshot.
 func (d *deleter) verifyImport(ctx context.Context, c *content) error {
 	if d.kind.unable != nil || !d.kind.canLookUp {
@@ -188,7 +206,7 @@ func (d *deleter) verifyImport(ctx context.Context, c *content) error {
 	patience := call.Patience{Since: c.DeletionTimestamp.Time, Limit: d.giveUpAfter}
 	left := time.Until(patience.Deadline())
 	switch {
-	case err == nil && found.handle != c.given.handle:
+	case err == nil && !c.isSnapshot(found.handle):
 		return d.keepAloud(ctx, c, "the driver answered its lookup with snapshot "+report.Clean(found.handle, 128))
 	case err == nil:
 		if err := d.progress.storeSnapshot(ctx, c, found); err != nil {

@@ -3,6 +3,7 @@ package snapshot
 import (
 	"context"
 	"fmt"
+	"path"
 	"slices"
 	"time"
 
@@ -47,6 +48,12 @@ func (ch *checker) waitCurrent(ctx context.Context, c *content, since time.Time)
 func (ch *checker) sharers(c *content) []*content {
 	target := c.target()
 	found := slices.DeleteFunc(ch.kind.store().ByIndex(ofSnapshot(target.handle)), func(other *content) bool { return other.UID == c.UID })
+	// An import may have only the bare name: until its lookup, or for ever if upstream made that.
+	if name := path.Base(target.handle); name != target.handle {
+		found = append(found, ch.kind.store().ByIndex(ofSnapshot(name))...)
+	} else {
+		found = append(found, ch.kind.store().ByIndex(ofBareName(name))...)
+	}
 	for _, member := range target.memberHandles() {
 		found = append(found, ch.kind.singles.store().ByIndex(ofSnapshot(member))...)
 	}
@@ -150,7 +157,28 @@ func (ch *checker) checkOwnerGone(ctx context.Context, c *content) error {
 	if err != nil || c.isAbandoned(its) {
 		return err
 	}
-	return queue.Wait(heldForOwner(c)).Poll(ch.ownerChanged(c, its))
+	return heldForOwner(c).Poll(ch.ownerChanged(c, its))
+}
+
+// isOwnerless is false while a VolumeSnapshot of that name refers to the content, whatever its UID.
+func (ch *checker) isOwnerless(ctx context.Context, c *content) (bool, error) {
+	if c.names.isGroup {
+		return false, nil
+	}
+	its, other, err := ch.readOwner(ctx, c)
+	return its == ownerAbsent && (other == nil || other.Spec.Source.Content != c.Name && other.Status.Content != c.Name), err
+}
+
+// ownerGoes returns the poll for that, if the owner can be read.
+func (ch *checker) ownerGoes(c *content) []queue.Poll {
+	if c.names.isGroup {
+		return nil
+	}
+	held := *c // a patch replaces c, and the poll outlives that
+	return []queue.Poll{{Topic: "ownerless/" + string(c.UID), Ready: queue.Sparse(func(ctx context.Context) bool {
+		isOwnerless, err := ch.isOwnerless(ctx, &held)
+		return isOwnerless && err == nil
+	})}}
 }
 
 // ownerOf makes no request for a content that was taken here and says that it is in use. Upstream's RBAC
@@ -163,7 +191,7 @@ func (ch *checker) ownerOf(ctx context.Context, c *content) (owner, error) {
 	return its, err
 }
 
-// readOwner also returns the VolumeSnapshot, if there is one.
+// readOwner also returns the VolumeSnapshot of that name, if there is one.
 func (ch *checker) readOwner(ctx context.Context, c *content) (owner, *cluster.Snapshot, error) {
 	// The API server takes any text in a content's reference, and a request's path does not.
 	if len(validation.IsDNS1123Label(c.snapshot.Namespace)) > 0 || len(validation.IsDNS1123Subdomain(c.snapshot.Name)) > 0 {
@@ -173,10 +201,12 @@ func (ch *checker) readOwner(ctx context.Context, c *content) (owner, *cluster.S
 	switch {
 	case apierrors.IsForbidden(err):
 		return ownerUnknown, nil, nil
-	case apierrors.IsNotFound(err), err == nil && c.isBound() && found.UID != c.snapshot.UID:
+	case apierrors.IsNotFound(err):
 		return ownerAbsent, nil, nil
 	case err != nil:
 		return ownerUnknown, nil, fmt.Errorf("cannot read VolumeSnapshot %s: %w", c.describe(), err)
+	case c.isBound() && found.UID != c.snapshot.UID:
+		return ownerAbsent, found, nil
 	case found.DeletionTimestamp != nil && slices.Contains(found.Finalizers, wellknown.FinalizerSnapshotSource):
 		return ownerRestoring, found, nil
 	case found.DeletionTimestamp != nil:
@@ -238,8 +268,8 @@ func (ch *checker) awaitRestoresElsewhere(ctx context.Context, c *content) error
 }
 
 func (ch *checker) isBeingRestored(ctx context.Context, c *content) (bool, error) {
-	_, found, err := ch.readOwner(ctx, c)
-	return found != nil && slices.Contains(found.Finalizers, wellknown.FinalizerSnapshotSource), err
+	its, found, err := ch.readOwner(ctx, c)
+	return found != nil && its != ownerAbsent && slices.Contains(found.Finalizers, wellknown.FinalizerSnapshotSource), err
 }
 
 func (ch *checker) waitForFinalizer(c *content) error {

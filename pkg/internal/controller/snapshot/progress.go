@@ -8,8 +8,10 @@ import (
 	"slices"
 	"time"
 
+	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/klog/v2"
+	"k8s.io/utils/ptr"
 
 	"github.com/csi-outrigger/outrigger/pkg/internal/call"
 	"github.com/csi-outrigger/outrigger/pkg/internal/queue"
@@ -40,10 +42,61 @@ type notes struct {
 	inherited bool
 	// deleted says that its snapshot is.
 	deleted bool
+	// answers is what is known of its calls so far.
+	answers answers
+	// classSecret is the Secret that its class named when a call first failed, if sawClass.
+	classSecret corev1.SecretReference
+	sawClass    bool
+}
+
+type answers int
+
+const (
+	answersUnknown answers = iota
+	allAnswered
+	someUnanswered
+)
+
+// wasUnanswered reports whether a call for a content got no answer, or was cut off with its process. The first
+// question must come before this term's first call: an error in the status shows that the last leader's ended.
+func (p *progress) wasUnanswered(c *content) (unanswered bool) {
+	p.notes.Update(c.UID, func(n *notes) {
+		if n.answers == answersUnknown {
+			n.answers = allAnswered
+			if frozen := c.frozen(); c.isMarked() && (frozen == nil || frozen.Unanswered || c.failure == "") {
+				n.answers = someUnanswered
+			}
+		}
+		unanswered = n.answers == someUnanswered
+	})
+	return unanswered
+}
+
+// noteClassSecret returns the Secret that a content's class named at first, or when it was last followed. Named may be nil.
+func (p *progress) noteClassSecret(c *content, named *corev1.SecretReference) (before corev1.SecretReference) {
+	p.notes.Update(c.UID, func(n *notes) {
+		if !n.sawClass {
+			n.classSecret, n.sawClass = ptr.Deref(named, corev1.SecretReference{}), true
+		}
+		before = n.classSecret
+	})
+	return before
+}
+
+// noteCall takes the result of a create.
+func (p *progress) noteCall(c *content, err error) {
+	p.late.Note(string(c.UID), err)
+	if call.MayLandLate(err) {
+		p.notes.Update(c.UID, func(n *notes) { n.answers = someUnanswered })
+	}
 }
 
 func (p *progress) nextStep(c *content) step {
-	return decide(c, p.node, c != nil && p.lateLeft(c) > 0)
+	next := decide(c, p.node, c != nil && p.lateLeft(c) > 0)
+	if next == stepNone && showsGroup(c) && isOnNode(c, p.node) && !p.kind.hasGroup(c.stored.group) {
+		return stepHideGroup
+	}
+	return next
 }
 
 // forgetIfGone ends a worker's turn, so that a note cannot outlive a content that has left the cache meanwhile.
@@ -55,6 +108,7 @@ func (p *progress) forgetIfGone(c *content) {
 
 // mark fails with a Conflict if the content has changed, so no first call is made for one that was deleted meanwhile.
 func (p *progress) mark(ctx context.Context, c *content, r *request) error {
+	r.Unanswered = p.wasUnanswered(c)
 	frozen, err := json.Marshal(r)
 	if err != nil {
 		return err
@@ -107,6 +161,7 @@ func (p *progress) awaitReady(c *content) error {
 		return nil
 	}
 	return queue.Waitf("the driver has taken snapshot %s, and is still making it ready", c.stored.handle).
+		WithHint("If this lasts longer than the backend needs, check the driver's log, or delete the " + c.names.kind).
 		After(min(pollGap(time.Since(c.CreationTimestamp.Time), p.backoff.Start), p.backoff.Max))
 }
 
@@ -116,6 +171,9 @@ func (p *progress) storeSnapshot(ctx context.Context, c *content, found snapshot
 	if !c.isDynamic() {
 		next.members = nil
 	}
+	if next.created.IsZero() {
+		next.created = time.Now() // tools wait for a time, which tells that the snapshot is cut
+	}
 	if c.failure == "" && isSame(c.stored, next) {
 		return nil
 	}
@@ -124,6 +182,27 @@ func (p *progress) storeSnapshot(ctx context.Context, c *content, found snapshot
 		klog.FromContext(ctx).Info("The snapshot is ready", "snapshot", c.describe(), "handle", next.handle)
 	}
 	return err
+}
+
+// rewriteStatus stores what is known of a content's snapshot, and no error.
+func (p *progress) rewriteStatus(ctx context.Context, c *content) error {
+	return p.kind.storeResult(ctx, c, func() error { return p.kind.store().PatchStatus(ctx, c, &c.stored, nil) })
+}
+
+// groupGrace is how long an import waits for the content of its group. Only while its status
+// names the group does snapshot-controller make it a member, and the two are often applied together.
+const groupGrace = 5 * time.Second
+
+// hideGroup moves the group into an annotation, so that the snapshot still counts as a member.
+func (p *progress) hideGroup(ctx context.Context, c *content) error {
+	if left := groupGrace - time.Since(c.CreationTimestamp.Time); left > 0 {
+		return queue.Racef("the content of its group may be about to come").After(min(left, groupGrace))
+	}
+	patch := metadataPatch{Annotations: map[string]*string{wellknown.AnnSnapshotMemberOf: new(string(c.UID) + "/" + c.stored.group)}}
+	if err := p.kind.store().PatchMetadata(ctx, c, patch); err != nil {
+		return err
+	}
+	return p.rewriteStatus(ctx, c)
 }
 
 // merge keeps what is stored. Only readiness follows later replies, that of the members too.
@@ -175,7 +254,7 @@ func (p *progress) awaitLateCreate(c *content) error {
 		return nil
 	}
 	cause := errors.New("a call that got no answer could still make the snapshot again, so its deletion waits for --late-call-wait")
-	return queue.Wait(cause).After(left)
+	return queue.Wait(cause).WithHint(call.LateHint).After(left)
 }
 
 // keepLabel shows nothing, since the snapshot is ready.

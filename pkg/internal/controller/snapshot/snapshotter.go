@@ -1,8 +1,8 @@
 // Package snapshot is the snapshotter. One state machine (decide.go) serves single snapshots
-// and groups (kind.go). It needs no journal, because the content holds all of its state:
+// (single.go) and groups (group.go). It needs no journal, because the content holds all of its state:
 //
 //  1. create.go: one conditional patch adds the finalizer, the request and the marks of doubt. No call precedes it.
-//  2. The marks go only on proof: the handle is in the status, or every call was refused. Until then the request is replayed.
+//  2. The marks go only on proof: the handle is in the status, or every call was refused. Until then doubt.go replays the request.
 //     progress.go: the label also stays while a call that got no answer may land.
 //  3. create.go: the snapshot is polled until it is ready.
 //  4. delete.go: once it is proved that no other content needs the snapshot (others.go), it is deleted, and the
@@ -18,14 +18,10 @@ import (
 	"fmt"
 	"time"
 
-	"google.golang.org/grpc/codes"
 	corev1 "k8s.io/api/core/v1"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/klog/v2"
 	"k8s.io/utils/ptr"
 
 	"github.com/csi-outrigger/outrigger/pkg/internal/call"
-	"github.com/csi-outrigger/outrigger/pkg/internal/driver"
 	"github.com/csi-outrigger/outrigger/pkg/internal/queue"
 	"github.com/csi-outrigger/outrigger/pkg/internal/report"
 	"github.com/csi-outrigger/outrigger/pkg/internal/role"
@@ -59,10 +55,10 @@ type parts struct {
 func newSnapshotter(env *role.Env, k *kind, d backend) *snapshotter {
 	s := &snapshotter{env: env, kind: k, reporter: report.New(env.Report, func(*corev1.PersistentVolume) bool { return false })}
 	s.work = role.NewQueue(env, queue.Config[string]{
-		Name: k.queue, Reconcile: s.reconcile, OnError: s.report, Group: s.namespaceOf, RetryOn: env.Driver.OnUp,
+		Name: k.queue, Reconcile: s.reconcile, OnError: s.report, Group: s.namespaceOf, Class: s.classOf, RetryOn: env.Driver.OnChange,
 	})
 	late := call.NewLate(env.LateCallWait)
-	calls := &caller{env: env, kind: k, backend: d, late: late}
+	calls := &caller{env: env, kind: k, backend: d}
 	s.progress = &progress{kind: k, node: env.Cluster.Scope.Node, backoff: env.Tuning.Backoff, reporter: s.reporter, late: late}
 	shared := &parts{kind: k, calls: calls, progress: s.progress, events: env.Report.Events, giveUpAfter: env.GiveUpAfter}
 	s.creator = &creator{parts: shared, started: time.Now()}
@@ -85,6 +81,13 @@ func (s *snapshotter) namespaceOf(name string) string {
 	return ""
 }
 
+func (s *snapshotter) classOf(name string) string {
+	if c := s.kind.store().Get(name); c != nil {
+		return c.class
+	}
+	return ""
+}
+
 func (s *snapshotter) reconcile(ctx context.Context, name string) error {
 	c := s.kind.store().Get(name)
 	if c != nil {
@@ -92,6 +95,9 @@ func (s *snapshotter) reconcile(ctx context.Context, name string) error {
 		defer s.progress.forgetIfGone(c)
 	}
 	err := s.take(ctx, s.progress.nextStep(c), c)
+	if err != nil && !errors.Is(err, errGone) && c.isHeld() {
+		err = s.deleter.endHold(ctx, c, err)
+	}
 	if err != nil && !errors.Is(err, errGone) {
 		return err
 	}
@@ -129,16 +135,20 @@ func (s *snapshotter) take(ctx context.Context, next step, c *content) error {
 	case stepKeepMember:
 		return s.deleter.keepMember(ctx, c)
 	case stepExplainHeld:
-		return queue.Wait(heldForOwner(c)).
-			WithHint(fmt.Sprintf("If that is gone already, annotate the content with %s=yes; its policy then applies", c.names.beingDeleted)).
-			KeepBackoff()
+		return heldForOwner(c).KeepBackoff()
+	case stepHideGroup:
+		return s.progress.hideGroup(ctx, c)
+	case stepClearError:
+		return s.progress.rewriteStatus(ctx, c)
 	default:
 		return nil
 	}
 }
 
-func heldForOwner(c *content) error {
-	return fmt.Errorf("the content was deleted, and is held until %s %s is deleted too", c.names.kind, c.describe())
+func heldForOwner(c *content) *queue.Requeue {
+	return queue.Waitf("the content was deleted, and is held until %s %s is deleted too", c.names.kind, c.describe()).
+		WithHint(fmt.Sprintf("Delete that, or if it is gone already, annotate the content with %s=yes; its policy then applies",
+			c.names.beingDeleted))
 }
 
 func changed() error {
@@ -170,9 +180,9 @@ func (s *snapshotter) enqueueAll() {
 
 // inputs is what others write and the next step depends on.
 type inputs struct {
-	hasWork, terminating, unwanted, deletes bool
-	class                                   string
-	secret                                  corev1.SecretReference
+	hasWork, terminating, unwanted, deletes, dismissed bool
+	class                                              string
+	secret                                             corev1.SecretReference
 }
 
 func (s *snapshotter) inputsOf(c *content) inputs {
@@ -181,7 +191,7 @@ func (s *snapshotter) inputsOf(c *content) inputs {
 	}
 	return inputs{
 		hasWork: true, terminating: c.DeletionTimestamp != nil, unwanted: c.isUnwanted(), deletes: c.deletes,
-		class: c.class, secret: ptr.Deref(c.secret(), corev1.SecretReference{}),
+		dismissed: c.hasOwn(wellknown.AnnDismiss), class: c.class, secret: ptr.Deref(c.secret(), corev1.SecretReference{}),
 	}
 }
 
@@ -207,82 +217,4 @@ func (s *snapshotter) signalHandle(old, now *content) {
 	if old != nil && standingOf(old) != standingOf(now) {
 		s.work.Signal(topicHandle(old.target().handle))
 	}
-}
-
-// mistake is an error that a user or the driver has to mend. It goes into status.error, as the driver's own errors do.
-type mistake struct{ error }
-
-func (m mistake) Unwrap() error { return m.error }
-
-// objects returns what gets its events: the object that its user looks at, and the content itself.
-func (c *content) objects() []corev1.ObjectReference {
-	itself := corev1.ObjectReference{APIVersion: c.snapshot.APIVersion, Kind: c.names.kind + "Content", Name: c.Name, UID: c.UID}
-	if !c.isBound() {
-		return []corev1.ObjectReference{itself}
-	}
-	snapshot := c.snapshot
-	snapshot.ResourceVersion = ""
-	return []corev1.ObjectReference{snapshot, itself}
-}
-
-func (s *snapshotter) report(ctx context.Context, name string, err error, retry time.Duration) {
-	c := s.kind.store().Get(name)
-	if c == nil {
-		return
-	}
-	failed, waiting := wellknown.ReasonSnapshotCreationFailed, wellknown.ReasonSnapshotCreating
-	switch {
-	case c.DeletionTimestamp != nil || c.isUnwanted():
-		failed, waiting = wellknown.ReasonSnapshotDeleteError, wellknown.ReasonSnapshotDeleting
-	case c.target().handle != "":
-		failed = wellknown.ReasonSnapshotCheckFailed
-	}
-	subject := report.Subject{Key: name, Objects: c.objects(), Failed: c.names.reasonPrefix + failed, Waiting: c.names.reasonPrefix + waiting}
-	s.reporter.Report(ctx, subject, err, retry)
-	message := statusMessage(err)
-	if message == "" || message == c.failure || c.isUnwanted() || c.stored.ready {
-		return
-	}
-	failure := &statusError{Time: new(metav1.Now()), Message: &message}
-	err = s.kind.storeResult(ctx, c, func() error { return s.kind.store().PatchStatus(ctx, c, &c.stored, failure) })
-	if err != nil && !errors.Is(err, errGone) {
-		klog.FromContext(ctx).Error(err, "Cannot store the error in the content")
-	}
-}
-
-// statusMessage is what status.error says of an error, if anything. Backup tools fail on that field, so
-// it has no wait, no API error and no time. Some tell a timeout from a failure by its words.
-func statusMessage(err error) string {
-	var wrong mistake
-	var refusal *driver.Error
-	switch {
-	case !queue.IsFailure(err):
-		return ""
-	case errors.As(err, &wrong):
-		return report.Sentence(wrong)
-	case !errors.As(err, &refusal):
-		return ""
-	case refusal.Code == codes.DeadlineExceeded:
-		return report.Sentence(refusal) + " The cause is: context deadline exceeded."
-	case refusal.Unanswered:
-		return "" // the driver restarted, or this process is stopping
-	default:
-		return report.Sentence(refusal)
-	}
-}
-
-// warnGivenUp returns an error if the Warning may still be stored by another try.
-func warnGivenUp(ctx context.Context, events *report.Events, c *content, message string) error {
-	klog.FromContext(ctx).Error(nil, "Gave up on a snapshot", "content", c.Name, "message", message)
-	return warnNow(ctx, events, c, wellknown.ReasonSnapshotGivenUp, message)
-}
-
-func warnNow(ctx context.Context, events *report.Events, c *content, reason, message string) error {
-	var errs []error
-	for _, object := range c.objects() {
-		if err := events.WarnNow(ctx, object, c.names.reasonPrefix+reason, message); !report.Refused(err) {
-			errs = append(errs, err)
-		}
-	}
-	return errors.Join(errs...)
 }

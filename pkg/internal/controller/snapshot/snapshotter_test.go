@@ -2,6 +2,7 @@ package snapshot
 
 import (
 	"context"
+	"errors"
 	"slices"
 	"strings"
 	"testing"
@@ -16,6 +17,7 @@ import (
 	"github.com/csi-outrigger/outrigger/pkg/internal/cluster"
 	"github.com/csi-outrigger/outrigger/pkg/internal/driver"
 	"github.com/csi-outrigger/outrigger/pkg/internal/inuse"
+	"github.com/csi-outrigger/outrigger/pkg/internal/queue"
 	"github.com/csi-outrigger/outrigger/pkg/internal/report"
 	"github.com/csi-outrigger/outrigger/pkg/internal/role"
 	"github.com/csi-outrigger/outrigger/pkg/wellknown"
@@ -280,4 +282,44 @@ func TestAnUnwantedSnapshotWhoseReplaysGetNoAnswerIsNeverGivenUp(t *testing.T) {
 		s.try(noAnswer())
 		s.wantDeletedAfter(lateWait)
 	})
+}
+
+func TestAnUnwantedSnapshotWhoseCallsWereAllAnsweredIsGivenUpSooner(t *testing.T) {
+	for code, limit := range map[codes.Code]time.Duration{codes.Internal: time.Minute, codes.Aborted: giveUpAfter} {
+		tell(t, func(s *story) {
+			s.try(failure(code))
+			s.edit(unwanted, terminating)
+			s.tryFor(limit, failure(code))
+			if !s.api.content.isInDoubt() {
+				s.t.Fatalf("%s: it was given up within %s", code, limit)
+			}
+			s.tryFor(2*time.Second, failure(code))
+			if !s.isGone() || s.events.messages[wellknown.ReasonSnapshotGivenUp] == "" {
+				s.t.Errorf("%s: after %s it is gone: %t, with the events %v", code, limit, s.isGone(), s.events.messages)
+			}
+		})
+	}
+}
+
+func TestWhatAContentsStatusSaysOfAnError(t *testing.T) {
+	atWork := queue.Retry(failure(codes.Aborted)).ShowAs(queue.Busy)
+	for name, tc := range map[string]struct {
+		err                   error
+		wasUnanswered         bool
+		isStored, isNoVerdict bool
+	}{
+		"a failure":                {err: failure(codes.Internal), isStored: true},
+		"one after a timeout":      {err: failure(codes.Internal), wasUnanswered: true, isStored: true},
+		"a mistake":                {err: mistake{errors.New("no class")}, isStored: true},
+		"a timeout":                {err: noAnswer(), wasUnanswered: true},
+		"Aborted, at first":        {err: atWork},
+		"Aborted that lasts":       {err: failure(codes.Aborted), isStored: true},
+		"Aborted after a timeout":  {err: failure(codes.Aborted), wasUnanswered: true},
+		"a call that was not sent": {err: errors.New("no Secret"), isNoVerdict: true},
+	} {
+		message, tells := statusMessage(tc.err, tc.wasUnanswered)
+		if (message != "") != tc.isStored || tells == tc.isNoVerdict {
+			t.Errorf("%s: got %q and %t", name, message, tells)
+		}
+	}
 }

@@ -13,6 +13,7 @@ import (
 	"github.com/csi-outrigger/outrigger/pkg/internal/cache"
 	"github.com/csi-outrigger/outrigger/pkg/internal/cluster"
 	"github.com/csi-outrigger/outrigger/pkg/internal/inuse"
+	"github.com/csi-outrigger/outrigger/pkg/internal/report"
 	"github.com/csi-outrigger/outrigger/pkg/internal/role"
 	"github.com/csi-outrigger/outrigger/pkg/internal/syncx"
 	"github.com/csi-outrigger/outrigger/pkg/internal/translate"
@@ -146,6 +147,7 @@ func (o *options) Start(env *role.Env) (func(*role.Term), error) {
 			cluster.KeepSecrets(env.Cluster, each, (*content).secret)
 		}
 	}
+	env.Waiting = func() []report.Subject { return waiting(all, env.Cluster.Scope.Node) }
 	env.InUse.Dependents.Add(inuse.LocalReason(singles.snapshotsOf))
 	return func(term *role.Term) {
 		var running sync.WaitGroup

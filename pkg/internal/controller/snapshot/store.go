@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"iter"
+	"path"
 	"time"
 
 	snapshotv1 "github.com/kubernetes-csi/external-snapshotter/client/v8/apis/volumesnapshot/v1"
@@ -42,6 +43,9 @@ var errGone = errors.New("the content is gone")
 func ofVolume(handle string) string   { return "v" + handle }
 func ofSnapshot(handle string) string { return "s" + handle }
 func ofMember(handle string) string   { return "m" + handle }
+
+// ofBareName finds the handles that are a path to that name.
+func ofBareName(name string) string { return "n" + name }
 
 // metadataPatch is part of a JSON merge patch. A nil value removes its key.
 type metadataPatch struct {
@@ -98,6 +102,9 @@ func indexValues(c *content) (values []string) {
 	}
 	if handle := c.target().handle; handle != "" {
 		values = append(values, ofSnapshot(handle))
+		if name := path.Base(handle); name != handle {
+			values = append(values, ofBareName(name))
+		}
 	}
 	for _, handle := range c.target().memberHandles() {
 		values = append(values, ofMember(handle))

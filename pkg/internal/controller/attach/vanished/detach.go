@@ -2,6 +2,7 @@ package vanished
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"time"
@@ -28,6 +29,11 @@ func (t *Tracker) detach(ctx context.Context, uid types.UID) error {
 		return nil
 	}
 	record, open := t.records.get(va.UID)
+	if record.dismissed {
+		t.warnGivenUp(ctx, va, errors.New("an administrator has dismissed it"))
+		t.drop(va)
+		return nil
+	}
 	if !open {
 		_ = t.records.open(ctx, va.UID, payloadOf(va)) // the detach matters more than its record
 	}
@@ -59,7 +65,9 @@ func (t *Tracker) report(ctx context.Context, uid types.UID, err error, retry ti
 func (t *Tracker) checkInherited(ctx context.Context, va *storagev1.VolumeAttachment, record openRecord) (over bool, err error) {
 	// This also shows any newer attachment that needs the volume where it is.
 	if err := t.env.Cluster.Attachments.WaitCurrent(ctx, t.Queue.Due(va.UID)); err != nil {
-		return false, queue.Retryf("waiting until it is certain that nothing uses the volume there: %w", err).ShowAs(queue.Busy)
+		return false, queue.Retryf("waiting until it is certain that nothing uses the volume there: %w", err).
+			ShowAs(queue.Busy).
+			WithHint("Check the API server if this lasts")
 	}
 	if t.env.Cluster.HasAttachment(va.Name, va.UID) {
 		// In this order, so that a stand-in that the watch makes meanwhile is not lost.
@@ -95,13 +103,27 @@ func (t *Tracker) giveUp(ctx context.Context, va *storagev1.VolumeAttachment, er
 	if tries < minTries || !patience.GivesUp(time.Now(), false) {
 		return false
 	}
+	t.warnGivenUp(ctx, va, err)
+	return true
+}
+
+func (t *Tracker) warnGivenUp(ctx context.Context, va *storagev1.VolumeAttachment, err error) {
 	p := payloadOf(va)
 	klog.FromContext(ctx).Error(err, "Gave up detaching a vanished attachment; check the backend",
 		"handle", p.Handle, "node", p.Node, "nodeID", p.NodeID)
 	t.attacher.Warn(va, wellknown.ReasonDetachFailed, fmt.Sprintf(
 		"Gave up detaching volume %s from node %s, whose attachment is gone. %s Detach it in the backend if it is still there.",
 		report.Clean(p.Handle, 128), report.Clean(p.Node, 128), report.Sentence(err)))
-	return true
+}
+
+// WatchDismissals returns when ctx ends.
+func (t *Tracker) WatchDismissals(ctx context.Context) {
+	t.Journal.WatchDismissals(ctx, t.Queue.Empty, func(record journal.Record) {
+		if uid := types.UID(record.Name); t.Has(uid) {
+			t.records.change(uid, func(e *openRecord) { e.dismissed = true })
+			t.Queue.Wake(uid)
+		}
+	})
 }
 
 func (t *Tracker) drop(va *storagev1.VolumeAttachment) {

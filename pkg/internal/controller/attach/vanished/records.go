@@ -51,6 +51,8 @@ type openRecord struct {
 	pinned bool
 	// exposed says that Kubernetes may have been deleting its attachment when that got the finalizer.
 	exposed bool
+	// dismissed says that an administrator has asked to give up its detach.
+	dismissed bool
 	// closesAt is set once its volume is detached, and is when no unpublish can land any more.
 	closesAt time.Time
 }
@@ -134,6 +136,7 @@ func (rs *openRecords) open(ctx context.Context, uid types.UID, p payload) error
 		return nil
 	}
 	return queue.Waitf("waiting up to %s for the attacher's journal: %w", journalPatience, err).
+		WithHint("Then attaching goes on without it; check the API server, and Outrigger's permissions and quota for that object").
 		WakeOn(TopicJournal).
 		After(left)
 }

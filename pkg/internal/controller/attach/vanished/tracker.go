@@ -15,6 +15,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/klog/v2"
 
+	"github.com/csi-outrigger/outrigger/pkg/internal/call"
 	"github.com/csi-outrigger/outrigger/pkg/internal/inuse"
 	"github.com/csi-outrigger/outrigger/pkg/internal/journal"
 	"github.com/csi-outrigger/outrigger/pkg/internal/queue"
@@ -65,7 +66,7 @@ type Tracker struct {
 func NewTracker(env *role.Env, stored journal.Config, attacher Attacher) *Tracker {
 	t := &Tracker{env: env, attacher: attacher, reader: env.Guard.(*Reader), started: time.Now()}
 	t.Queue = role.NewQueue(env, queue.Config[types.UID]{
-		Name: "outrigger-vanished", Reconcile: t.detach, OnError: t.report, RetryOn: env.Driver.OnUp,
+		Name: "outrigger-vanished", Reconcile: t.detach, OnError: t.report, RetryOn: env.Driver.OnChange,
 	})
 	if stored.Store == nil {
 		return t
@@ -130,7 +131,9 @@ func (t *Tracker) AwaitDetached(node, nodeID, handle string) error {
 		case other.Node == node && other.NodeID == nodeID:
 			t.Queue.Wake(uid) // it will find that the volume is wanted there
 		default:
-			return queue.Waitf("the volume is still being detached from node %s", other.Node).WakeOn(inuse.Topic(handle))
+			return queue.Waitf("the volume is still being detached from node %s", other.Node).
+				WithHint("That ends at the latest after --journal-give-up-after. " + call.DismissHint(string(uid))).
+				WakeOn(inuse.Topic(handle))
 		}
 	}
 	return nil
@@ -180,7 +183,8 @@ func (r *Reader) Known(handle string) *inuse.Use {
 	for _, va := range r.standIns.Snapshot() {
 		if p := payloadOf(va); p.Handle == handle {
 			ended := func(context.Context) bool { return r.Known(handle) == nil }
-			return &inuse.Use{Because: "it is still attached to node " + p.Node, Until: "it is detached", Ended: ended}
+			until := "it is detached. " + call.DismissHint(string(va.UID))
+			return &inuse.Use{Because: "it is still attached to node " + p.Node, Until: until, Ended: ended}
 		}
 	}
 	return nil
@@ -195,7 +199,9 @@ func (r *Reader) Confirm(ctx context.Context, handle string, since time.Time) (*
 		return use, nil
 	}
 	if err := r.read.Since(ctx, since); err != nil {
-		return nil, queue.Retryf("the volume is kept until the attacher's journal can be read: %w", err).ShowAs(queue.Busy)
+		return nil, queue.Retryf("the volume is kept until the attacher's journal can be read: %w", err).
+			ShowAs(queue.Busy).
+			WithHint("Check the API server, and Outrigger's permissions for that object")
 	}
 	node := (*r.nodes.Load())[handle]
 	if node == "" {

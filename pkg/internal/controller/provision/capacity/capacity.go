@@ -101,7 +101,7 @@ func New(cfg Config) *Controller {
 	})
 	c.queue = queue.New(queue.Config[job]{
 		Name: "csistoragecapacity", Workers: cfg.workers, Backoff: cfg.Backoff, Metrics: cfg.Queues,
-		Reconcile: c.reconcile, Group: func(j job) string { return string(j.lane) }, RetryOn: cfg.Term.Driver.OnUp,
+		Reconcile: c.reconcile, Group: func(j job) string { return string(j.lane) }, RetryOn: cfg.Term.Driver.OnChange,
 		OnError: func(ctx context.Context, j job, err error, retry time.Duration) { c.warn(ctx, j.class, err, retry) },
 	})
 	c.reporter = report.New(report.Config{Events: cfg.Events, Cluster: cfg.Cluster}, nil)

@@ -13,9 +13,11 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/csi-outrigger/outrigger/pkg/internal/cache"
+	"github.com/csi-outrigger/outrigger/pkg/internal/call"
 	"github.com/csi-outrigger/outrigger/pkg/internal/cluster"
 	"github.com/csi-outrigger/outrigger/pkg/internal/driver"
 	"github.com/csi-outrigger/outrigger/pkg/internal/queue"
+	"github.com/csi-outrigger/outrigger/pkg/internal/report"
 	"github.com/csi-outrigger/outrigger/pkg/internal/role"
 	"github.com/csi-outrigger/outrigger/pkg/internal/syncx"
 	"github.com/csi-outrigger/outrigger/pkg/internal/translate"
@@ -24,9 +26,9 @@ import (
 
 // Records is what the Protector needs to know of the volumes that are being created.
 type Records interface {
-	// CopiesFrom reports whether an open record has a data source.
-	CopiesFrom(source translate.Source) bool
-	// ConfirmNoCopy is the opposite, and holds for the stored journal too.
+	// CopyOf returns the volume of an open record that holds a data source, or "".
+	CopyOf(source translate.Source) (volume string)
+	// ConfirmNoCopy reports whether there is none, and holds for the stored journal too.
 	ConfirmNoCopy(ctx context.Context, source translate.Source) (none bool, err error)
 }
 
@@ -36,13 +38,14 @@ type Protector struct {
 	cluster *cluster.Cluster
 	driver  *driver.Driver
 	records Records
+	events  *report.Events
 	locks   syncx.Locks
 	backoff queue.Backoff
 }
 
 // NewProtector returns a Protector whose queue has not started.
 func NewProtector(env *role.Env, records Records, workers int) *Protector {
-	p := &Protector{cluster: env.Cluster, driver: env.Driver, records: records, backoff: env.Tuning.Backoff}
+	p := &Protector{cluster: env.Cluster, driver: env.Driver, records: records, events: env.Report.Events, backoff: env.Tuning.Backoff}
 	p.Queue = role.NewQueue(env, queue.Config[translate.Source]{
 		Name: "outrigger-sources", Workers: workers, Reconcile: p.release, OnError: logFailure,
 	})
@@ -97,10 +100,12 @@ func (p *Protector) release(ctx context.Context, source translate.Source) error 
 		return err
 	}
 	defer unlock()
-	if p.isAwaited(source) {
+	if claim := p.awaitedBy(source); claim != "" {
+		p.explainHold(source, "claim "+claim+" is being cloned from it. It goes once that claim is bound or deleted.")
 		return nil // the claim's leaving comes back here
 	}
-	if p.records.CopiesFrom(source) {
+	if volume := p.records.CopyOf(source); volume != "" {
+		p.explainHold(source, volume+", a clone of it, is not settled. It goes as soon as that clone is. "+call.DismissHint(volume))
 		return p.releaseIfEmpty(ctx, source) // and so does the record's close
 	}
 	// A record whose close a crash undid would be replayed without its source.
@@ -109,7 +114,7 @@ func (p *Protector) release(ctx context.Context, source translate.Source) error 
 		return queue.Race(err)
 	}
 	switch {
-	case p.isAwaited(source):
+	case p.awaitedBy(source) != "":
 		return nil
 	case !none:
 		return p.releaseIfEmpty(ctx, source)
@@ -151,8 +156,22 @@ func (p *Protector) isResponsibleFor(source translate.Source) bool {
 	return hasVolumeHere || p.cluster.Scope.Node == "" && p.cluster.Scope.Requested(claim)
 }
 
-func (p *Protector) isAwaited(source translate.Source) bool {
-	return slices.ContainsFunc(p.cluster.Claims.ByIndex(Key(source)), p.cluster.NeedsVolume)
+// awaitedBy returns a claim that waits for a copy of a source, or "".
+func (p *Protector) awaitedBy(source translate.Source) string {
+	for _, claim := range p.cluster.Claims.ByIndex(Key(source)) {
+		if p.cluster.NeedsVolume(claim) {
+			return cache.Key(claim.Namespace, claim.Name)
+		}
+	}
+	return ""
+}
+
+// explainHold is for a claim that has been deleted. A VolumeSnapshot is told by the snapshotter and by snapshot-controller.
+func (p *Protector) explainHold(source translate.Source, because string) {
+	claim := p.cluster.Claims.Get(cache.Key(source.Namespace, source.Name))
+	if source.Kind == translate.KindClaim && claim != nil && claim.DeletionTimestamp != nil {
+		p.events.Normal(report.ClaimOf(claim), wellknown.ReasonSourceHeld, "The claim is kept because "+because)
+	}
 }
 
 // Sweep finds the snapshots that a crash left protected, now and once a period. They are not watched, so it lists them.

@@ -19,7 +19,12 @@ type fakeRecords struct {
 	err          error
 }
 
-func (r fakeRecords) CopiesFrom(translate.Source) bool { return r.open }
+func (r fakeRecords) CopyOf(translate.Source) string {
+	if r.open {
+		return "pvc-clone"
+	}
+	return ""
+}
 
 func (r fakeRecords) ConfirmNoCopy(context.Context, translate.Source) (bool, error) {
 	return !r.stored, r.err

@@ -125,7 +125,8 @@ func refuseTooSmall(source translate.Source, size *resource.Quantity) error {
 }
 
 func waitUntil(source translate.Source, state string) error {
-	return queue.Waitf("waiting for %s to be %s", describe(source), state)
+	return queue.Waitf("waiting for %s to be %s", describe(source), state).
+		WithHint("Describe that object to see what it waits for, or recreate the claim with another source")
 }
 
 func (r Resolver) cloneHandle(ctx context.Context, claim *corev1.PersistentVolumeClaim, source translate.Source) (string, error) {

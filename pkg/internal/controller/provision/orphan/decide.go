@@ -17,6 +17,10 @@ import (
 type situation struct {
 	Facts
 	last volume.ReplyKind
+	// stillWorking: that reply was Aborted.
+	stillWorking bool
+	// holdsSource: the record keeps its data source from being deleted. dismissed: an administrator has asked to give it up.
+	holdsSource, dismissed bool
 	// claimWaitsForLater: the claim has moved on, and waits for a later name.
 	claimWaitsForLater bool
 	// newerAbandoned counts the claim's later names that it has left behind too.
@@ -35,6 +39,8 @@ const (
 	stepReplay
 	// stepRetry keeps the record, and starts the clock that ends in giving up.
 	stepRetry
+	// stepFreeSource lets the data source be deleted. The replays go on without it.
+	stepFreeSource
 	// stepAwaitClaim puts off a replay until the claim has stopped waiting.
 	stepAwaitClaim
 	// stepDrop closes the record without a word: there is no volume, or it has a PV.
@@ -60,10 +66,12 @@ func decide(s situation) decision {
 		return decision{step: stepDrop}
 	case !s.Verified:
 		return decision{step: stepVerify}
+	case s.Volume != nil && s.NamedByPV:
+		return decision{step: stepDrop}
+	case s.dismissed:
+		return decision{stepGiveUp, s.ReasonToKeep()}
 	case s.Volume == nil:
 		return s.findVolume()
-	case s.NamedByPV:
-		return decision{step: stepDrop}
 	default:
 		return s.dispose()
 	}
@@ -85,7 +93,7 @@ func (s situation) findVolume() decision {
 	case s.isOutOfPatience():
 		return decision{stepGiveUp, keep}
 	default:
-		return decision{step: stepRetry}
+		return s.retry()
 	}
 }
 
@@ -98,10 +106,28 @@ func (s situation) dispose() decision {
 	case pvIsRefused && (s.isOutOfPatience() || s.isCrowdedOut()):
 		return decision{stepGiveUp, s.ReasonToKeep()}
 	case pvIsRefused:
-		return decision{step: stepRetry}
+		return s.retry()
 	default:
 		return decision{stepRecover, s.ReasonToKeep()}
 	}
+}
+
+func (s situation) retry() decision {
+	if s.mayFreeSource() && s.patience().AfterAnswers().GivesUp(s.now, true) {
+		return decision{step: stepFreeSource}
+	}
+	return decision{step: stepRetry}
+}
+
+// mayFreeSource holds if no call can be at work on a copy: each was answered, and the last not with Aborted.
+func (s situation) mayFreeSource() bool { return s.holdsSource && !s.Unanswered && !s.stillWorking }
+
+// nextDeadline is when a failure next leads to another decision.
+func (s situation) nextDeadline() time.Time {
+	if s.mayFreeSource() {
+		return s.patience().AfterAnswers().Deadline()
+	}
+	return s.patience().Deadline()
 }
 
 func (s situation) isCrowdedOut() bool { return s.newerAbandoned >= records.MaxAbandoned }

@@ -46,6 +46,11 @@ func fromTemplate(s *situation) { s.Intent.ClaimParameters = map[string]string{"
 func threeNewer(s *situation)   { s.newerAbandoned = 3 }
 func notVerified(s *situation)  { s.Verified = false }
 func claimIsBound(s *situation) { s.BoundHere = true }
+func holdsSource(s *situation)  { s.holdsSource = true }
+func aMinuteOld(s *situation)   { s.UnwantedSince = s.now.Add(-time.Minute) }
+func oneTimedOut(s *situation)  { s.Unanswered = true }
+func aborted(s *situation)      { s.stillWorking = true }
+func dismissed(s *situation)    { s.dismissed = true }
 func cloned(s *situation) {
 	s.Intent.Source = &translate.Source{Kind: translate.KindClaim, Handle: "origin"}
 }
@@ -81,6 +86,14 @@ func TestWhatBecomesOfARecordThatNoClaimWaitsFor(t *testing.T) {
 		"a refused PV with proof":                {given{found, pvIsRefused}, stepDiscard, ""},
 		"a refused PV without proof":             {given{found, pvIsRefused, retains}, stepRetry, ""},
 		"a refused PV without proof, at the end": {given{found, pvIsRefused, retains, overdue}, stepGiveUp, byClass},
+
+		"answered failures free the source":   {given{holdsSource, aMinuteOld, got(volume.Failed)}, stepFreeSource, ""},
+		"not at once":                         {given{holdsSource, got(volume.Failed)}, stepRetry, ""},
+		"not if a call had no answer":         {given{holdsSource, aMinuteOld, oneTimedOut, got(volume.Failed)}, stepRetry, ""},
+		"not while the driver is at work":     {given{holdsSource, aMinuteOld, aborted, got(volume.Failed)}, stepRetry, ""},
+		"a dismissed record is given up":      {given{dismissed}, stepGiveUp, ""},
+		"and its volume is not deleted":       {given{dismissed, small}, stepGiveUp, ""},
+		"one with a PV needs no such Warning": {given{dismissed, found, named}, stepDrop, ""},
 
 		"all three conditions hold":         {given{found}, stepRecover, ""},
 		"1: the record retains":             {given{found, retains, presentClass("Delete", "")}, stepRecover, byClass},

@@ -29,7 +29,9 @@ func (d *Discarder) Discard(ctx context.Context, inspection *Inspection, retireN
 	if err := d.Records.Guard().AwaitLateCreateOf(r.Name); err != nil {
 		return err
 	}
-	plan := call.Plan{Op: driver.OpDelete, Tenant: r.Claim.Namespace, Secret: r.Intent.Secret, Purpose: call.CleanUp}
+	plan := call.Plan{
+		Op: driver.OpDelete, Tenant: r.Claim.Namespace, Class: r.Intent.Class, Subject: r.Name, Secret: r.Intent.Secret, Purpose: call.CleanUp,
+	}
 	prepared, release, err := d.Calls.PrepareInSlot(ctx, plan)
 	if err != nil {
 		return err
@@ -79,7 +81,9 @@ func (d *Discarder) deleteVolume(ctx context.Context, inspection *Inspection, pr
 			return err
 		}
 	}
-	err := d.Driver.DeleteVolume(ctx, r.Volume.GetVolumeId(), prepared.Secrets, r.Intent.Migrated)
+	err := prepared.Send(func() error {
+		return d.Driver.DeleteVolume(ctx, r.Volume.GetVolumeId(), prepared.Secrets, r.Intent.Migrated)
+	})
 	d.Records.LateDeletes.Note(r.Name, err)
 	if err != nil {
 		return prepared.Failure(err)

@@ -50,6 +50,8 @@ func givenUpMessage(r *records.Record, s situation, keep KeepReason, lastErr err
 	}
 	var cause string
 	switch {
+	case s.dismissed:
+		cause = "An administrator has dismissed it."
 	case lastErr != nil:
 		cause = "The last answer: " + lastErr.Error()
 	case s.isCrowdedOut():

@@ -10,11 +10,15 @@ import (
 	"fmt"
 	"time"
 
+	"google.golang.org/grpc/codes"
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
 
+	"github.com/csi-outrigger/outrigger/pkg/internal/call"
 	"github.com/csi-outrigger/outrigger/pkg/internal/controller/provision/records"
 	"github.com/csi-outrigger/outrigger/pkg/internal/controller/provision/volume"
+	"github.com/csi-outrigger/outrigger/pkg/internal/driver"
+	"github.com/csi-outrigger/outrigger/pkg/internal/journal"
 	"github.com/csi-outrigger/outrigger/pkg/internal/queue"
 	"github.com/csi-outrigger/outrigger/pkg/internal/report"
 	"github.com/csi-outrigger/outrigger/pkg/internal/role"
@@ -46,9 +50,25 @@ type Controller struct {
 func New(cfg Config) *Controller {
 	c, env := &Controller{Config: cfg}, cfg.Env
 	c.Queue = role.NewQueue(env, queue.Config[string]{
-		Name: "outrigger-settle", Reconcile: c.reconcile, OnError: c.report, RetryOn: env.Driver.OnUp,
+		Name: "outrigger-settle", Reconcile: c.reconcile, OnError: c.report, RetryOn: env.Driver.OnChange, Class: c.classOf,
 	})
 	return c
+}
+
+func (c *Controller) classOf(name string) string {
+	if r := c.Records.Named(name); r != nil {
+		return r.Intent.Class
+	}
+	return ""
+}
+
+// WatchDismissals returns when ctx ends.
+func (c *Controller) WatchDismissals(ctx context.Context) {
+	c.Records.Journal.WatchDismissals(ctx, c.Queue.Empty, func(stored journal.Record) {
+		if r := c.Records.Named(stored.Name); r != nil && !c.Records.IsWanted(r) && !r.Dismissed.Swap(true) {
+			c.Queue.Wake(r.Name)
+		}
+	})
 }
 
 // WakeRecordsOf is for a claim that has stopped waiting, or has moved on to another name.
@@ -137,9 +157,13 @@ func (c *Controller) take(ctx context.Context, inspection *Inspection, last volu
 			return last, err
 		}
 		return last, c.Creator.CloseWithoutPV(ctx, r)
+	case stepFreeSource:
+		c.Records.NoteUnwanted(ctx, r, s.now)
+		c.Records.FreeSource(ctx, r)
+		return last, nil
 	default:
 		c.Records.NoteUnwanted(ctx, r, s.now)
-		return last, explainRetry(r, last, s.patience().Deadline())
+		return last, explainRetry(r, last, s)
 	}
 }
 
@@ -147,6 +171,8 @@ func (c *Controller) take(ctx context.Context, inspection *Inspection, last volu
 func (c *Controller) observe(inspection *Inspection, last volume.Reply) situation {
 	r := inspection.record
 	s := situation{Facts: inspection.Facts(), last: last.Kind, now: time.Now(), giveUpAfter: c.Env.GiveUpAfter}
+	s.stillWorking = driver.CodeOf(last.Err) == codes.Aborted
+	s.holdsSource, s.dismissed = r.HoldsSource(), r.Dismissed.Load()
 	s.claimWaitsForLater = c.Env.Cluster.NeedsVolume(c.Env.Cluster.CachedClaim(r.ClaimRef()))
 	for _, other := range c.Records.Attempts.Abandoned(r.Claim.UID) {
 		if other.Attempt > r.Attempt {
@@ -166,18 +192,19 @@ func (c *Controller) discard(ctx context.Context, inspection *Inspection) error 
 	return nil
 }
 
-func explainRetry(r *records.Record, last volume.Reply, deadline time.Time) error {
-	until := deadline.UTC().Format(time.RFC3339)
-	var err error
+func explainRetry(r *records.Record, last volume.Reply, s situation) error {
+	until := s.patience().Deadline().UTC().Format(time.RFC3339)
+	var retry *queue.Requeue
 	switch last.Kind {
 	case volume.Unanswered:
-		return fmt.Errorf("volume %s may exist, so its request is replayed until the driver answers: %w", r.Name, last.Err)
+		retry = queue.Retryf("volume %s may exist, so its request is replayed until the driver answers: %w", r.Name, last.Err)
 	case volume.PVRefused:
-		err = fmt.Errorf("until %s, when it is given up: %w", until, last.Err)
+		retry = queue.Retryf("until %s, when it is given up: %w", until, last.Err).AtMost(s.nextDeadline().Sub(s.now))
 	default:
-		err = fmt.Errorf("volume %s may exist, so its request is replayed until %s: %w", r.Name, until, last.Err)
+		retry = queue.Retryf("volume %s may exist, so its request is replayed until %s: %w", r.Name, until, last.Err).
+			AtMost(s.nextDeadline().Sub(s.now))
 	}
-	return queue.Retry(err).AtMost(time.Until(deadline))
+	return retry.WithHint(report.AddHint(last.Err, call.DismissHint(r.Name)))
 }
 
 func subject(name string) string { return "record/" + name }

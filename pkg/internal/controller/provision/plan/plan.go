@@ -19,6 +19,7 @@ import (
 
 	"github.com/csi-outrigger/outrigger/pkg/internal/cluster"
 	"github.com/csi-outrigger/outrigger/pkg/internal/controller/provision/datasource"
+	"github.com/csi-outrigger/outrigger/pkg/internal/driver"
 	"github.com/csi-outrigger/outrigger/pkg/internal/queue"
 	"github.com/csi-outrigger/outrigger/pkg/internal/role"
 	"github.com/csi-outrigger/outrigger/pkg/internal/topology"
@@ -48,6 +49,8 @@ type Plan struct {
 	// topics and polls are the inputs that it read, whose change is worth a retry.
 	topics []string
 	polls  []queue.Poll
+	// afterAnswer are those that cost requests, and so are polled only after the driver has turned their values down.
+	afterAnswer []queue.Poll
 }
 
 // Supersedes reports whether the claim would get another request than the one that it has.
@@ -60,7 +63,11 @@ func (p *Plan) WakeOnInputs(err error) error {
 	if err == nil {
 		return nil
 	}
-	return queue.Retry(err).WakeOn(p.topics...).Poll(p.polls...)
+	retry := queue.Retry(err).WakeOn(p.topics...).Poll(p.polls...)
+	if driver.Answered(err) && queue.IsFailure(err) {
+		return retry.Poll(p.afterAnswer...)
+	}
+	return retry
 }
 
 // NodeError returns the plan's error if that is its selected node's fault, or nil.
@@ -164,11 +171,13 @@ func (pl *Planner) fill(
 	}
 	p.Intent.Node = cluster.SelectedNode(claim)
 	if source != nil {
-		if p.Intent.Source, err = pl.sources.Resolve(ctx, claim, *source); err != nil {
+		resolve := func(ctx context.Context) (*translate.Source, error) { return pl.sources.Resolve(ctx, claim, *source) }
+		if p.Intent.Source, err = resolve(ctx); err != nil {
 			return err
 		}
+		p.afterAnswer = append(p.afterAnswer, queue.Changes("source/"+claim.Namespace, p.Intent.Source, resolve))
 	}
-	if err := pl.addAttributes(ctx, &p.Intent, ptr.Deref(claim.Spec.VolumeAttributesClassName, "")); err != nil {
+	if err := pl.addAttributes(ctx, p, ptr.Deref(claim.Spec.VolumeAttributesClassName, "")); err != nil {
 		return err
 	}
 	return pl.place(&p.Intent, in)
@@ -225,7 +234,7 @@ func (pl *Planner) readNamespace(ctx context.Context, p *Plan, name string, poli
 	return namespace, err
 }
 
-func (pl *Planner) addAttributes(ctx context.Context, intent *translate.VolumeIntent, name string) error {
+func (pl *Planner) addAttributes(ctx context.Context, p *Plan, name string) error {
 	if name == "" || !pl.options.AttributesClasses {
 		return nil
 	}
@@ -238,7 +247,8 @@ func (pl *Planner) addAttributes(ctx context.Context, intent *translate.VolumeIn
 	if err != nil {
 		return err
 	}
-	intent.AttributesClass, intent.MutableParameters = name, parameters
+	p.Intent.AttributesClass, p.Intent.MutableParameters = name, parameters
+	p.afterAnswer = append(p.afterAnswer, queue.Changes("attributes/"+name, parameters, read))
 	return nil
 }
 

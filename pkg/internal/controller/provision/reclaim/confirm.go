@@ -99,7 +99,8 @@ func (c checks) checkUnchanged(ctx context.Context, pv *corev1.PersistentVolume)
 func (c checks) checkUnclaimed(ctx context.Context, pv *corev1.PersistentVolume) error {
 	ref := pv.Spec.ClaimRef
 	if !hasClaim(pv) {
-		return queue.Waitf("the volume is kept because its claimRef was cleared; waiting for Kubernetes to make the PV Available")
+		return queue.Waitf("the volume is kept because its claimRef was cleared; waiting for Kubernetes to make the PV Available").
+			WithHint("Check kube-controller-manager if this lasts")
 	}
 	if strings.HasSuffix(pv.Name, string(ref.UID)) {
 		return nil // still the claim that it was made for, and Released says that this one is done with it
@@ -107,7 +108,8 @@ func (c checks) checkUnclaimed(ctx context.Context, pv *corev1.PersistentVolume)
 	claim, err := c.cluster.LiveClaim(ctx, *ref)
 	mayBind := claim != nil && (claim.Spec.VolumeName == "" || claim.Spec.VolumeName == pv.Name)
 	if mayBind {
-		return queue.Waitf("the volume is kept because claim %s/%s exists; waiting for Kubernetes to bind it", ref.Namespace, ref.Name)
+		return queue.Waitf("the volume is kept because claim %s/%s exists; waiting for Kubernetes to bind it", ref.Namespace, ref.Name).
+			WithHint("Check kube-controller-manager if this lasts, or delete that claim to have the volume deleted")
 	}
 	return err
 }

@@ -116,7 +116,10 @@ func (d *deleter) prepare(ctx context.Context, pv *corev1.PersistentVolume) (_ *
 			WithHint("Name it in the PV's annotations " + wellknown.AnnDeletionSecretName + " and -namespace").
 			WakeOn(topicClass(class))
 	}
-	plan := call.Plan{Op: driver.OpDelete, Tenant: cluster.NamespaceOf(pv), Secret: secret, Purpose: call.Delete, Object: pv.UID}
+	plan := call.Plan{
+		Op: driver.OpDelete, Tenant: cluster.NamespaceOf(pv), Class: class, Subject: pv.Name,
+		Secret: secret, Purpose: call.Delete, Object: pv.UID,
+	}
 	return d.calls.PrepareInSlot(ctx, plan)
 }
 
@@ -154,7 +157,7 @@ func (d *deleter) checkUnneeded(ctx context.Context, t target) error {
 
 func (d *deleter) send(ctx context.Context, t target, prepared *call.Call) error {
 	d.onDelete(t.pv)
-	err := d.driver.DeleteVolume(ctx, t.volume.Handle, prepared.Secrets, t.migrated)
+	err := prepared.Send(func() error { return d.driver.DeleteVolume(ctx, t.volume.Handle, prepared.Secrets, t.migrated) })
 	if err == nil {
 		// Before the turn ends, since a create can then make a volume with the same handle.
 		d.notes.update(t.pv, func(n *notes) { n.volumeDeleted = true })

@@ -135,7 +135,7 @@ func (k *keeper) waitSuperseded(ctx context.Context, pv *corev1.PersistentVolume
 func (k *keeper) removeSuperseded(ctx context.Context, pv *corev1.PersistentVolume, heir []string) error {
 	if attached := k.cluster.Attachments.ByIndex(cluster.OfVolume(pv.Name)); len(attached) > 0 {
 		cause := fmt.Errorf("%s has the same volume, so this PV goes once it is detached from node %s", listPVs(heir), attached[0].Spec.NodeName)
-		return queue.Wait(cause).WakeOn(inuse.Topic(k.cluster.Scope.Handle(pv)))
+		return queue.Wait(cause).WithHint("Stop the pod that uses it there").WakeOn(inuse.Topic(k.cluster.Scope.Handle(pv)))
 	}
 	if err := k.letGo(ctx, pv, heir); err != nil {
 		return err

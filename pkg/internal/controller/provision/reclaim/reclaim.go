@@ -84,8 +84,9 @@ func New(cfg Config) *Reclaimer {
 	r := &Reclaimer{Config: cfg, cluster: c, places: places{c, cfg.Settings}, notes: &notebook{cluster: c}}
 	r.inherit = sync.OnceFunc(r.inheritDeletions)
 	r.Queue = role.NewQueue(env, queue.Config[string]{
-		Name: "volumes", Reconcile: r.reconcile, OnError: r.report, RetryOn: env.Driver.OnUp,
+		Name: "volumes", Reconcile: r.reconcile, OnError: r.report, RetryOn: env.Driver.OnChange,
 		Group: func(name string) string { return cluster.NamespaceOf(c.Volumes.Get(name)) },
+		Class: func(name string) string { return cluster.ClassNameOf(c.Volumes.Get(name)) },
 	})
 	r.marks = &marker{cluster: c, places: r.places, announce: announcer{cfg.Reporter, c.Scope.Handle, cfg.Retained, cfg.GivenUp}}
 	r.deleter = &deleter{
@@ -213,10 +214,24 @@ func (r *Reclaimer) report(ctx context.Context, name string, err error, retry ti
 	if queue.IsFailure(err) && r.nextStep(pv) == stepDelete {
 		r.Metrics.DeleteFailed(pv.Spec.StorageClassName)
 	}
-	r.Reporter.Report(ctx, report.Subject{
-		Key: subject(name), Objects: []corev1.ObjectReference{report.Volume(pv)}, Volume: name,
+	r.Reporter.Report(ctx, subjectOf(pv), err, retry)
+}
+
+func subjectOf(pv *corev1.PersistentVolume) report.Subject {
+	return report.Subject{
+		Key: subject(pv.Name), Objects: []corev1.ObjectReference{report.Volume(pv)}, Volume: pv.Name,
 		Failed: wellknown.ReasonVolumeFailedDelete, Waiting: wellknown.ReasonVolumeDelete,
-	}, err, retry)
+	}
+}
+
+// Waiting lists the PVs whose volumes are due for deletion.
+func Waiting(c *cluster.Cluster) (subjects []report.Subject) {
+	for _, pv := range c.Volumes.ByIndex(cluster.Due) {
+		if c.Scope.Owns(pv) {
+			subjects = append(subjects, subjectOf(pv))
+		}
+	}
+	return subjects
 }
 
 // notebook holds what this term knows of each PV and the cache does not show.

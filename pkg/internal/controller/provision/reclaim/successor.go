@@ -51,7 +51,9 @@ func (s Successors) AwaitTurn(ctx context.Context, c turn.Create, claim types.UI
 		}
 		if left := firstTryPatience - time.Since(s.awaitedSince(ctx, pv)); left > 0 {
 			err := fmt.Errorf("waiting for the deletion of volume %s, which may have the same storage", pv.Name)
-			return turn.Wait(pv.Name, time.Now(), queue.Retry(err).After(min(left, time.Second)))
+			return turn.Wait(pv.Name, time.Now(), queue.Retry(err).
+				WithHint("The claim goes on by itself within "+firstTryPatience.String()).
+				After(min(left, time.Second)))
 		}
 	}
 	return s.turns.MayCreate(c)

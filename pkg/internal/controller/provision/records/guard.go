@@ -11,6 +11,7 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 
+	"github.com/csi-outrigger/outrigger/pkg/internal/call"
 	"github.com/csi-outrigger/outrigger/pkg/internal/controller/provision/datasource"
 	"github.com/csi-outrigger/outrigger/pkg/internal/inuse"
 	"github.com/csi-outrigger/outrigger/pkg/internal/journal"
@@ -71,16 +72,29 @@ func (g Guard) OpenClone(handle string) *inuse.Use {
 	if r == nil {
 		return nil
 	}
-	return &inuse.Use{Because: r.Name + ", a clone of it, is not settled", Until: "that clone is"}
+	return &inuse.Use{Because: r.Name + ", a clone of it, is not settled", Until: "that clone is. " + g.wayOut(r)}
 }
 
-// CopiesFrom implements datasource.Records.
-func (g Guard) CopiesFrom(source translate.Source) bool { return g.fromSource(sameAs(source)) != nil }
+// wayOut says how to end a record that holds its source.
+func (g Guard) wayOut(r *Record) string {
+	if g.book.IsWanted(r) {
+		return "To end that, delete claim " + r.ClaimKey()
+	}
+	return call.DismissHint(r.Name)
+}
+
+// CopyOf implements datasource.Records.
+func (g Guard) CopyOf(source translate.Source) (volume string) {
+	if r := g.fromSource(sameAs(source)); r != nil {
+		return r.Name
+	}
+	return ""
+}
 
 // ConfirmNoCopy implements datasource.Records.
 func (g Guard) ConfirmNoCopy(ctx context.Context, source translate.Source) (none bool, err error) {
 	readErr := g.book.Journal.Refresh(ctx, time.Now())
-	if g.CopiesFrom(source) {
+	if g.CopyOf(source) != "" {
 		return false, nil
 	}
 	err = g.awaitNotStored(ctx, readErr, func(r journal.Record) bool { return copiesFrom(r, sameAs(source)) })
@@ -95,15 +109,16 @@ func hasHandle(kind, handle string) func(translate.Source) bool {
 	return func(source translate.Source) bool { return source.Kind == kind && source.Handle == handle }
 }
 
-// fromSource returns an open record whose data source matches, or nil.
+// fromSource returns an open record that holds a data source which matches, or nil.
 func (g Guard) fromSource(matches func(translate.Source) bool) *Record {
-	return cmp.Or(g.book.index.filter(func(r *Record) bool { return r.Intent.Source != nil && matches(*r.Intent.Source) })...)
+	return cmp.Or(g.book.index.filter(func(r *Record) bool { return r.HoldsSource() && matches(*r.Intent.Source) })...)
 }
 
-// copiesFrom reports whether a stored record has a data source that matches.
+// copiesFrom reports whether a stored record holds a data source that matches.
 func copiesFrom(stored journal.Record, matches func(translate.Source) bool) bool {
 	intent, err := decodeRecord(stored)
-	return err == nil && intent.Source != nil && matches(*intent.Source)
+	s, _ := decodeState(stored) // one that is damaged frees nothing
+	return err == nil && intent.Source != nil && !s.SourceFreed && matches(*intent.Source)
 }
 
 // awaitNotStored returns once the closes of the matching records are durable. A journal that
@@ -154,7 +169,7 @@ func (r *Restores) Known(handle string) *inuse.Use {
 		return nil
 	}
 	if open := book.Guard().fromSource(hasHandle(translate.KindSnapshot, handle)); open != nil {
-		return r.use(handle, open.Name)
+		return r.use(handle, open.Name, book.Guard().wayOut(open))
 	}
 	return nil
 }
@@ -184,16 +199,16 @@ func (r *Restores) findStored(ctx context.Context, handle string, isRestore func
 		return nil, fmt.Errorf("cannot read the journal, to look for a restore from the snapshot: %w", err)
 	}
 	if i := slices.IndexFunc(all, isRestore); i >= 0 {
-		return r.use(handle, all[i].Name), nil
+		return r.use(handle, all[i].Name, "If its claim is gone, and this lasts: kubectl outrigger dismiss "+all[i].Name), nil
 	}
 	return nil, nil
 }
 
-func (r *Restores) use(handle, volume string) *inuse.Use {
+func (r *Restores) use(handle, volume, wayOut string) *inuse.Use {
 	confirmed := queue.Sparse(func(ctx context.Context) bool {
 		use, err := r.Confirm(ctx, handle, time.Now())
 		return use == nil && err == nil
 	})
 	ended := func(ctx context.Context) bool { return r.Known(handle) == nil && confirmed(ctx) }
-	return &inuse.Use{Because: volume + ", a volume restored from it, is not settled", Until: "that volume is", Ended: ended}
+	return &inuse.Use{Because: volume + ", a volume restored from it, is not settled", Until: "that volume is. " + wayOut, Ended: ended}
 }

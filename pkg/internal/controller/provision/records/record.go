@@ -30,10 +30,14 @@ type Record struct {
 	Adopted bool
 	// BlocksClaim keeps a record its claim's, although its name is used up, until its volume is deleted.
 	BlocksClaim atomic.Bool
+	// Dismissed says that an administrator has asked to give it up.
+	Dismissed atomic.Bool
 
 	opened  journal.Record
 	earlier *translate.VolumeIntent
 	closed  atomic.Bool
+	// sourceFreed is state.SourceFreed.
+	sourceFreed atomic.Bool
 	// taken is state.Taken. It and amended, which is what the journal was last given, change under the lock of its state.
 	taken   atomic.Pointer[string]
 	amended journal.Record
@@ -43,8 +47,6 @@ type Record struct {
 	History
 	// EventsRead means that the claim's events have been searched for a success.
 	EventsRead bool
-	// inDoubt means that some call may still be running in the driver.
-	inDoubt bool
 	// unsaved means that the journal lacks some of what stored returns.
 	unsaved bool
 }
@@ -53,6 +55,10 @@ type Record struct {
 type History struct {
 	// MayExist: some call under this name ended other than by a refusal, or was another process's.
 	MayExist bool
+	// Unanswered: some call got no answer, or was cut off with another process.
+	Unanswered bool
+	// Failed: the driver has answered some call with an error that can leave half a volume behind.
+	Failed bool
 	// Volume is the driver's answer, once there is one. FirstReply says that only refusals came before it.
 	Volume     *csi.Volume
 	FirstReply bool
@@ -77,6 +83,7 @@ func Read(stored journal.Record) *Record {
 	r := &Record{Name: stored.Name, Claim: stored.Claim, Intent: content.VolumeIntent, Attempt: s.Attempt}
 	r.opened, r.amended, r.earlier = stored, stored, content.Earlier
 	r.taken.Store(&s.Taken)
+	r.sourceFreed.Store(s.SourceFreed)
 	r.MaybeUsed, r.UnwantedSince = stored.Continuity != journal.Unbroken, s.Unwanted
 	return r
 }
@@ -84,7 +91,7 @@ func Read(stored journal.Record) *Record {
 // stored is the record with all that must outlive this process.
 func (r *Record) stored() journal.Record {
 	stored := r.opened
-	stored.State = state{Attempt: r.Attempt, Unwanted: r.UnwantedSince, Taken: *r.taken.Load()}.encode()
+	stored.State = state{Attempt: r.Attempt, Unwanted: r.UnwantedSince, Taken: *r.taken.Load(), SourceFreed: r.sourceFreed.Load()}.encode()
 	if r.MaybeUsed && stored.Continuity == journal.Unbroken {
 		stored.Continuity = journal.Broken
 	}
@@ -93,6 +100,9 @@ func (r *Record) stored() journal.Record {
 
 // IsClosed reports whether the record has ended. A PV that the cache shows can end it at any time.
 func (r *Record) IsClosed() bool { return r.closed.Load() }
+
+// HoldsSource reports whether the record has a data source, and keeps that from being deleted.
+func (r *Record) HoldsSource() bool { return r.Intent.Source != nil && !r.sourceFreed.Load() }
 
 // ClaimRef is the record's claim, for events and reads.
 func (r *Record) ClaimRef() corev1.ObjectReference { return refTo(r.Claim) }

@@ -8,12 +8,14 @@ import (
 	"errors"
 	"time"
 
+	"google.golang.org/grpc/codes"
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/klog/v2"
 
 	"github.com/csi-outrigger/outrigger/pkg/internal/call"
 	"github.com/csi-outrigger/outrigger/pkg/internal/cluster"
+	"github.com/csi-outrigger/outrigger/pkg/internal/driver"
 	"github.com/csi-outrigger/outrigger/pkg/internal/journal"
 	"github.com/csi-outrigger/outrigger/pkg/internal/queue"
 	"github.com/csi-outrigger/outrigger/pkg/internal/syncx"
@@ -36,7 +38,8 @@ type Config struct {
 	LateCallWait time.Duration
 	// OnOrphan hears of a record that its claim may not be waiting for, or of a claim's AttemptKey.
 	OnOrphan func(name string)
-	OnClose  func(*Record)
+	// OnClose hears of a record that has ended, and OnSourceFreed of one that no longer holds its data source.
+	OnClose, OnSourceFreed func(*Record)
 }
 
 // Book holds the open records, for one term.
@@ -131,7 +134,7 @@ func (b *Book) adopt(found journal.Record) {
 		return
 	}
 	r := Read(found)
-	r.Adopted, r.MayExist, r.inDoubt = true, true, !found.Answered
+	r.Adopted, r.MayExist, r.Unanswered = true, true, !found.Answered
 	r = b.index.put(r)
 	for _, name := range []string{r.Name, r.SpareName()} {
 		if pv := b.cfg.Cluster.Volumes.Get(name); pv != nil {
@@ -159,13 +162,14 @@ func (b *Book) Ensure(ctx context.Context, r *Record) error {
 
 // NoteCall takes the result of a CreateVolume.
 func (b *Book) NoteCall(r *Record, err error) {
-	r.inDoubt = r.inDoubt || call.OutcomeOf(err) == call.InDoubt
+	r.Unanswered = r.Unanswered || call.MayLandLate(err)
+	r.Failed = r.Failed || call.OutcomeOf(err) == call.Unproven && driver.CodeOf(err) != codes.AlreadyExists
 	b.LateCreates.Note(r.Name, err)
 }
 
-// Answered lists the IDs of the records with no call in doubt. No worker may be running.
+// Answered lists the IDs of the records whose every call was answered. No worker may be running.
 func (b *Book) Answered() (ids []string) {
-	for _, r := range b.index.filter(func(r *Record) bool { return !r.inDoubt }) {
+	for _, r := range b.index.filter(func(r *Record) bool { return !r.Unanswered }) {
 		ids = append(ids, r.opened.ID)
 	}
 	return ids
@@ -185,6 +189,13 @@ func (b *Book) NoteUnwanted(ctx context.Context, r *Record, now time.Time) {
 	if r.unsaved {
 		b.amend(ctx, r)
 	}
+}
+
+// FreeSource lets a record's data source be deleted.
+func (b *Book) FreeSource(ctx context.Context, r *Record) {
+	r.sourceFreed.Store(true)
+	b.amend(ctx, r)
+	b.cfg.OnSourceFreed(r)
 }
 
 // amend stores what has been learnt of a record. If that fails, the next leader has to learn it again.
@@ -213,6 +224,9 @@ func (b *Book) Close(r *Record) {
 	if wasClosed := r.closed.Swap(true); !wasClosed {
 		b.index.remove(r)
 		b.cfg.OnClose(r)
+		if r.HoldsSource() {
+			b.cfg.OnSourceFreed(r)
+		}
 	}
 }
 

@@ -33,6 +33,8 @@ type state struct {
 	Unwanted time.Time `json:"unwanted,omitzero"`
 	// Taken has a digest of each handle that a later claim of its name has been given, with spaces between them.
 	Taken string `json:"taken,omitempty"`
+	// SourceFreed says that its data source may be deleted, although the request is still replayed.
+	SourceFreed bool `json:"sourceFreed,omitempty"`
 }
 
 func (s state) encode() json.RawMessage {
@@ -169,7 +171,7 @@ func (b *Book) KeepEarlierRequest(ctx context.Context, old *Record) error {
 		return explainJournal(err)
 	}
 	r := Read(stored)
-	r.Adopted, r.MayExist, r.inDoubt = true, true, old.inDoubt
+	r.Adopted, r.MayExist, r.Unanswered = true, true, old.Unanswered
 	b.track(r)
 	return queue.Racef("an earlier request made volume %s", r.Name)
 }

@@ -1,5 +1,5 @@
-// Package turn keeps the creation and the deletion of one place apart. It blocks nobody: whoever has to
-// wait gets a queue.Requeue, and is woken when it is their turn.
+// Package turn keeps apart the creation and the deletion of one place (gate.go), and the copies of one source
+// (sources.go). It blocks nobody: whoever has to wait gets a queue.Requeue, and is woken when it is their turn.
 //
 // A create holds its place from its call until its PV is in the cache. A deletion enters before its last look
 // at that cache. So either the deletion sees the new PV, or one of the two waits for the other.
@@ -30,6 +30,8 @@ const (
 	// yield is how long a deletion that never gets an answer leaves to the creates that have waited for it.
 	yield = time.Second
 )
+
+const callEnds = "That ends with its call, within --timeout"
 
 // Gate works for one term.
 type Gate struct {
@@ -112,12 +114,12 @@ func (d *deletion) holdsUp(c Create, left time.Duration) *queue.Requeue {
 	case !d.Meets(c):
 		return nil
 	case d.calling:
-		return queue.Retryf(mayErase+"is under way", d.Volume)
+		return queue.Retryf(mayErase+"is under way", d.Volume).WithHint(callEnds)
 	case d.erasing && d.endangers(c):
 		return queue.Retryf(mayErase+"the driver says that it is still at work", d.Volume).
 			WithHint("The claim gets its volume when that ends; if the driver is stuck, restart it")
 	case left > 0 && (!d.succeeded || d.endangers(c)):
-		return queue.Retryf(mayErase+"could still land, so this one waits for --late-call-wait", d.Volume).After(left)
+		return queue.Retryf(mayErase+"could still land, so this one waits for --late-call-wait", d.Volume).WithHint(call.LateHint).After(left)
 	}
 	return nil
 }
@@ -222,7 +224,7 @@ func (g *Gate) BeginDelete(d Deletion) error {
 	left := time.Until(g.lateDeletes.Until(d.Volume).Add(yield))
 	if entry.awaited && entry.unanswered > 1 && !entry.erasing && left > 0 {
 		err := fmt.Errorf("DeleteVolume got no answer %d times, so the next try comes after the claim that waits for it", entry.unanswered)
-		return queue.Wait(err).After(left)
+		return queue.Wait(err).WithHint("Check the driver's log, or raise --timeout if a deletion needs longer").After(left)
 	}
 	entry.calling = true
 	return nil
@@ -235,9 +237,9 @@ func (c *create) holdsUp(d Deletion, left time.Duration) *queue.Requeue {
 	case !c.ClaimWaits || !d.Meets(c.Create):
 		return nil
 	case c.calling, c.holding && d.endangers(c.Create):
-		return queue.Retry(err)
+		return queue.Retry(err).WithHint(callEnds)
 	case left > 0 && d.Place.Covers(c.Place):
-		return queue.Retry(err).After(left)
+		return queue.Retryf("%w, by a call that could still land within --late-call-wait", err).WithHint(call.LateHint).After(left)
 	}
 	return nil
 }
@@ -287,7 +289,7 @@ func (d *deletion) noteResult(err error, late *call.Late) {
 		// A driver without a lock for each volume can still be at the earlier call.
 		d.succeeded, d.unanswered = true, 0
 		late.Shorten(d.Volume, afterSuccess)
-	case !driver.Answered(err) || driver.CodeOf(err) == codes.DeadlineExceeded:
+	case call.MayLandLate(err):
 		d.unanswered++
 		late.Expect(d.Volume)
 	}

@@ -90,6 +90,7 @@ type Creator struct {
 	Calls      call.Caller
 	Records    *records.Book
 	Turns      *turn.Gate
+	Sources    *turn.Sources
 	Successors reclaim.Successors
 	Events     *report.Events
 	// OnNoRoom hears of each class whose backend is out of space.
@@ -98,19 +99,44 @@ type Creator struct {
 
 // Create sends a record's frozen request, and notes the reply in it. It returns an error only if there is no reply to decide on.
 func (c *Creator) Create(ctx context.Context, r *records.Record, claimWaits bool) (Reply, error) {
-	plan := call.Plan{Op: driver.OpCreate, Tenant: r.Claim.Namespace, Secret: r.Intent.Secret}
-	if !claimWaits {
-		plan.Purpose = call.CleanUp
-	}
-	prepared, err := c.Calls.Prepare(ctx, plan)
+	prepared, err := c.Calls.Prepare(ctx, planOf(r, claimWaits))
 	if err != nil {
 		return Reply{NoSecret, err}, ctx.Err()
 	}
-	request, err := r.Intent.CSI(prepared.Secrets)
+	if err := c.AwaitTurn(ctx, r.Intent, r.Claim, claimWaits); err != nil {
+		return Reply{}, err
+	}
+	if r.Intent.Source == nil {
+		return c.createInSlot(ctx, r, prepared, claimWaits)
+	}
+
+	copying, err := c.Sources.Begin(r.Intent.Source.Handle)
 	if err != nil {
 		return Reply{}, err
 	}
-	if err := c.AwaitTurn(ctx, r.Intent, r.Claim, claimWaits); err != nil {
+	defer copying.End()
+	reply, err := c.createInSlot(ctx, r, prepared, claimWaits)
+	// After a call without an answer, Aborted tells of that one and not of the source.
+	if !r.Unanswered && copying.Collided(reply.Err) {
+		return Reply{}, queue.Racef("the data source is busy, so its copies take turns").After(-1)
+	}
+	return reply, err
+}
+
+func planOf(r *records.Record, claimWaits bool) call.Plan {
+	plan := call.Plan{Op: driver.OpCreate, Tenant: r.Claim.Namespace, Class: r.Intent.Class, Subject: r.Name, Secret: r.Intent.Secret}
+	if preferred := r.Intent.Preferred(); preferred != nil {
+		plan.Place = fmt.Sprint(preferred)
+	}
+	if !claimWaits {
+		plan.Purpose = call.CleanUp
+	}
+	return plan
+}
+
+func (c *Creator) createInSlot(ctx context.Context, r *records.Record, prepared *call.Call, claimWaits bool) (Reply, error) {
+	request, err := r.Intent.CSI(prepared.Secrets)
+	if err != nil {
 		return Reply{}, err
 	}
 	release, err := prepared.AwaitSlot(ctx)
@@ -125,7 +151,7 @@ func (c *Creator) Create(ctx context.Context, r *records.Record, claimWaits bool
 	if err := c.Turns.BeginCreate(c.turnOf(r.Intent, r.Claim, claimWaits)); err != nil {
 		return Reply{}, err
 	}
-	volume, err := c.send(ctx, r, request)
+	volume, err := c.send(ctx, r, prepared, request)
 	c.Turns.EndCreate(r.Name, c.placeOf(r, volume), err)
 	if err != nil && call.OutcomeOf(err) == call.NotSent {
 		return Reply{}, err
@@ -138,17 +164,21 @@ func (c *Creator) Create(ctx context.Context, r *records.Record, claimWaits bool
 		return Reply{}, c.Records.KeepEarlierRequest(ctx, r)
 	default:
 		// A call that a stop cut off decides nothing.
-		return Reply{kindOf(err), prepared.Failure(err).WithHint(leftoverHint(r, err))}, ctx.Err()
+		return Reply{kindOf(err), queue.Retry(prepared.Failure(err)).WithHint(leftoverHint(r, err))}, ctx.Err()
 	}
 }
 
-func (c *Creator) send(ctx context.Context, r *records.Record, request *csi.CreateVolumeRequest) (*csi.Volume, error) {
+func (c *Creator) send(ctx context.Context, r *records.Record, prepared *call.Call, request *csi.CreateVolumeRequest) (*csi.Volume, error) {
 	slow := time.AfterFunc(slowCall, func() {
 		message := fmt.Sprintf("Waiting for driver %s to create volume %s", c.Calls.Driver.Name, r.Name)
 		c.Events.Normal(r.ClaimRef(), wellknown.ReasonProvisioning, message)
 	})
 	defer slow.Stop()
-	volume, err := c.Driver.CreateVolume(ctx, request, r.Intent.Migrated)
+	var volume *csi.Volume
+	err := prepared.Send(func() (err error) {
+		volume, err = c.Driver.CreateVolume(ctx, request, r.Intent.Migrated)
+		return err
+	})
 	c.Records.NoteCall(r, err)
 	if driver.CodeOf(err) == codes.ResourceExhausted {
 		c.OnNoRoom(r.Intent.Class)

@@ -51,7 +51,7 @@ func Run(ctx context.Context, version string, args []string, stdin io.Reader, st
 	s.kube.AddFlags(root.PersistentFlags())
 	s.completeFlags(root)
 	root.AddCommand(s.explainCommand(), s.statusCommand(), s.restoreCommand(), s.trashCommand(), s.auditCommand(), s.adoptCommand(),
-		s.migrateCommand(), s.doctorCommand(), s.rbacCommand())
+		s.dismissCommand(), s.migrateCommand(), s.doctorCommand(), s.rbacCommand())
 	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
 		return fmt.Errorf("%w; see `%s --help`", err, cmd.CommandPath())
 	})

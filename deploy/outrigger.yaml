@@ -56,6 +56,9 @@ rules:
     resources: [persistentvolumeclaims]
     verbs: [get, list, update, watch]
   - apiGroups: [""]
+    resources: [persistentvolumeclaims/status]
+    verbs: [patch]
+  - apiGroups: [""]
     resources: [persistentvolumes]
     verbs: [create, delete, get, list, patch, watch]
   - apiGroups: [""]
@@ -64,9 +67,24 @@ rules:
   - apiGroups: [""]
     resources: [secrets]
     verbs: [get]
+  - apiGroups: ["groupsnapshot.storage.k8s.io"]
+    resources: [volumegroupsnapshotclasses]
+    verbs: [get]
+  - apiGroups: ["groupsnapshot.storage.k8s.io"]
+    resources: [volumegroupsnapshotcontents]
+    verbs: [get, list, patch, watch]
+  - apiGroups: ["groupsnapshot.storage.k8s.io"]
+    resources: [volumegroupsnapshotcontents/status]
+    verbs: [patch]
+  - apiGroups: ["snapshot.storage.k8s.io"]
+    resources: [volumesnapshotclasses]
+    verbs: [get, list, watch]
   - apiGroups: ["snapshot.storage.k8s.io"]
     resources: [volumesnapshotcontents]
-    verbs: [get]
+    verbs: [get, list, patch, watch]
+  - apiGroups: ["snapshot.storage.k8s.io"]
+    resources: [volumesnapshotcontents/status]
+    verbs: [patch]
   - apiGroups: ["snapshot.storage.k8s.io"]
     resources: [volumesnapshots]
     verbs: [get, list, update]
@@ -210,10 +228,11 @@ spec:
           name: socket-dir
       - args:
         - --csi-address=/csi/csi.sock
-        - --controllers=provisioner,attacher
+        - --controllers=provisioner,attacher,resizer,snapshotter
         - --leader-election
         - --http-endpoint=:9890
         - --journal=required
+        - --adaptive-concurrency
         env:
         - name: POD_NAMESPACE
           valueFrom:

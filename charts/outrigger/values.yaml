@@ -35,6 +35,8 @@ mode: Deployment
 embedded: false
 # Not read by this chart. It is there for the `condition` of a parent chart's dependency.
 enabled: true
+# Find how many calls each class serves at once. With `false`, each role has upstream's fixed number of workers.
+adaptiveConcurrency: true
 
 image:
   # Outrigger's image.
@@ -90,8 +92,8 @@ attacher:
   timeout: ""
 
 resizer:
-  # Expand volumes, and change their VolumeAttributesClass. Always off in a DaemonSet.
-  enabled: false
+  # Expand volumes, and change their VolumeAttributesClass. It is idle if the driver can do neither. Always off in a DaemonSet.
+  enabled: true
   # Send the claim's and the PV's names to the driver with each change of class.
   extraModifyMetadata: false
   # The timeout of ControllerExpandVolume and ControllerModifyVolume. Empty means the flag's default.
@@ -99,8 +101,8 @@ resizer:
   timeout: ""
 
 snapshotter:
-  # Take and delete snapshots. The cluster needs upstream's snapshot-controller and its CRDs.
-  enabled: false
+  # Take and delete snapshots. It is idle unless the driver has them, and the cluster has upstream's snapshot-controller and its CRDs.
+  enabled: true
   # Serve group snapshots too. Grants reading and patching their contents.
   groups: true
   # Send the snapshot's and its content's names to the driver as parameters.

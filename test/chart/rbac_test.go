@@ -40,7 +40,10 @@ func defaultGrants() []string {
 		"get secrets", "get namespaces", "get volumeattributesclasses", "get,list,update volumesnapshots", "get volumesnapshotcontents",
 		"get,list,watch,create,update leases in storage",
 		"create configmaps in storage", "get,update configmaps/outrigger-csi.example.com in storage",
-		"get,update configmaps/outrigger.attacher.csi.example.com in storage")
+		"get,update configmaps/outrigger.attacher.csi.example.com in storage",
+		"patch persistentvolumeclaims/status",
+		"list,watch,patch volumesnapshotcontents", "patch volumesnapshotcontents/status", "get,list,watch volumesnapshotclasses",
+		"get,list,watch,patch volumegroupsnapshotcontents", "patch volumegroupsnapshotcontents/status", "get volumegroupsnapshotclasses")
 }
 
 func TestPermissionsFollowTheFeatures(t *testing.T) {
@@ -56,6 +59,10 @@ func TestPermissionsFollowTheFeatures(t *testing.T) {
 	snapshots := []string{
 		"list,watch,patch volumesnapshotcontents", "patch volumesnapshotcontents/status", "get,list,watch volumesnapshotclasses",
 	}
+	groups := []string{
+		"get,list,watch,patch volumegroupsnapshotcontents", "patch volumegroupsnapshotcontents/status", "get volumegroupsnapshotclasses",
+	}
+	resizerOnly := []string{"patch persistentvolumeclaims/status"}
 	recyclerIn := func(namespace string) []string {
 		return []string{
 			"get,list,watch,create,delete pods in " + namespace,
@@ -74,14 +81,18 @@ func TestPermissionsFollowTheFeatures(t *testing.T) {
 			lost:   append([]string{"get,list,watch nodes", "list,watch csinodes"}, attacherOnly...),
 		},
 		{values: "provisioner: {enabled: false}", lost: []string{
-			"create,delete persistentvolumes", "get,list,watch,update persistentvolumeclaims", "list,watch storageclasses",
-			"list events", "get namespaces", "get volumeattributesclasses", "get,list,update volumesnapshots",
-			"get volumesnapshotcontents", journal,
+			"create,delete persistentvolumes", "update persistentvolumeclaims", "list,watch storageclasses",
+			"list events", "get namespaces", "list,update volumesnapshots", journal,
 		}},
 		{
 			values: "provisioner: {snapshots: false, volumeAttributesClasses: false, namespaceTokens: false, crossNamespaceSources: true}",
 			gained: []string{"list referencegrants"},
-			lost:   []string{"get,list,update volumesnapshots", "get volumesnapshotcontents", "get volumeattributesclasses", "get namespaces"},
+			lost:   []string{"list,update volumesnapshots", "get namespaces"},
+		},
+		{
+			values: "{provisioner: {snapshots: false, volumeAttributesClasses: false}, resizer: {enabled: false}, snapshotter: {enabled: false}}",
+			lost: slices.Concat(resizerOnly, snapshots, groups,
+				[]string{"get,list,update volumesnapshots", "get volumesnapshotcontents", "get volumeattributesclasses"}),
 		},
 		{values: "rbac: {secrets: {enabled: false, namespaces: [a]}}", lost: []string{"get secrets"}},
 		{
@@ -98,13 +109,11 @@ func TestPermissionsFollowTheFeatures(t *testing.T) {
 		{
 			values: "{mode: DaemonSet, capacity: {enabled: true}}",
 			gained: []string{capacity, "get pods in storage", "get,update configmaps in storage"},
-			lost:   append([]string{leases, journal, read, "get,list,watch nodes", "list,watch csinodes"}, attacherOnly...),
+			lost:   slices.Concat([]string{leases, journal, read, "get,list,watch nodes", "list,watch csinodes"}, attacherOnly, resizerOnly),
 		},
-		{values: "resizer: {enabled: true}", gained: []string{"patch persistentvolumeclaims/status"}},
-		{values: "snapshotter: {enabled: true, groups: false}", gained: snapshots},
-		{values: "snapshotter: {enabled: true}", gained: append([]string{
-			"get,list,watch,patch volumegroupsnapshotcontents", "patch volumegroupsnapshotcontents/status", "get volumegroupsnapshotclasses",
-		}, snapshots...)},
+		{values: "resizer: {enabled: false}", lost: resizerOnly},
+		{values: "snapshotter: {groups: false}", lost: groups},
+		{values: "snapshotter: {enabled: false}", lost: slices.Concat(snapshots, groups)},
 		{values: "recycler: {enabled: true}", gained: recyclerIn("storage")},
 		{values: "recycler: {enabled: true, namespace: wipe}", gained: recyclerIn("wipe")},
 		{values: "recycler: {enabled: false, namespace: wipe}"},

@@ -33,8 +33,8 @@ func TestANameAndAnImageGiveAHighlyAvailableController(t *testing.T) {
 	pod, sidecar := deployment.Spec.Template.Spec, m.container(t, "outrigger")
 
 	wantYAML(t, deployment.Spec.Replicas, "2")
-	wantYAML(t, sidecar.Args,
-		`[--csi-address=/csi/csi.sock, "--controllers=provisioner,attacher", --leader-election, "--http-endpoint=:9890", --journal=required]`)
+	wantYAML(t, sidecar.Args, `[--csi-address=/csi/csi.sock, "--controllers=provisioner,attacher,resizer,snapshotter", --leader-election,
+  "--http-endpoint=:9890", --journal=required, --adaptive-concurrency]`)
 	wantYAML(t, pod.Volumes, "[{name: socket-dir, emptyDir: {}}]")
 	for _, container := range []corev1.Container{sidecar, m.container(t, "driver")} {
 		wantYAML(t, container.VolumeMounts, "[{name: socket-dir, mountPath: /csi}]")
@@ -59,6 +59,9 @@ socket: {path: /run/csi/a.sock}
 provisioner: {dynamic: false, topology: false, snapshots: false, crossNamespaceSources: true,
   extraCreateMetadata: true, defaultFsType: xfs, timeout: 2m}
 attacher: {timeout: 1m30s}
+resizer: {enabled: false}
+snapshotter: {enabled: false}
+adaptiveConcurrency: false
 capacity: {enabled: true, ownerLevel: 0}
 recycler: {enabled: true, namespace: wipe, image: "wiper:1", timeout: 1m, timeoutPerGiB: 5s}
 journal: {mode: auto}
@@ -143,8 +146,8 @@ func TestADaemonSetProvisionsForItsOwnNode(t *testing.T) {
 	t.Parallel()
 	m := render(t, "{mode: DaemonSet, capacity: {enabled: true}, csiDriver: {create: true}}")
 	wantYAML(t, m.kinds(), "[CSIDriver, ClusterRole, ClusterRoleBinding, DaemonSet, Role, RoleBinding, ServiceAccount]")
-	wantYAML(t, m.container(t, "outrigger").Args, `[--csi-address=/csi/csi.sock, --controllers=provisioner, --node-deployment,
-  "--http-endpoint=:9890", --journal=required, --enable-capacity, --capacity-ownerref-level=1]`)
+	wantYAML(t, m.container(t, "outrigger").Args, `[--csi-address=/csi/csi.sock, "--controllers=provisioner,snapshotter", --node-deployment,
+  "--http-endpoint=:9890", --journal=required, --adaptive-concurrency, --enable-capacity, --capacity-ownerref-level=1]`)
 	wantYAML(t, one[storagev1.CSIDriver](t, m, "CSIDriver").Spec,
 		"{attachRequired: false, storageCapacity: true, fsGroupPolicy: ReadWriteOnceWithFSType, seLinuxMount: false, podInfoOnMount: false}")
 }
@@ -201,25 +204,25 @@ func TestANewRecyclerTemplateRestartsThePods(t *testing.T) {
 
 func TestBadValuesAreRefusedWithTheReason(t *testing.T) {
 	for values, want := range map[string]string{
-		`driver: {name: ""}`:                                             "--set driver.name=",
-		`driver: {image: ""}`:                                            "--set driver.image=",
-		"driver: {name: example.com/csi}":                                "does not match pattern",
-		"driver: {imgae: x}":                                             "imgae",
-		"replicaCount: 3":                                                "replicaCount",
-		"mode: StatefulSet":                                              "DaemonSet",
-		"provisioner: {timeout: 2 minutes}":                              "does not match pattern",
-		"storageClasses: [{name: a, parameter: {}}]":                     "parameter",
-		"leaderElection: {enabled: false}":                               "needs replicas=1",
-		"serviceAccount: {create: false}":                                "needs serviceAccount.name",
-		"alerts: {enabled: true}":                                        "Set podMonitor.enabled, or alerts.selector",
-		"{mode: DaemonSet, recycler: {enabled: true}}":                   "needs mode=Deployment",
-		"{mode: DaemonSet, provisioner: {enabled: false}}":               "no role is enabled",
-		"{mode: DaemonSet, capacity: {enabled: true, ownerLevel: 2}}":    "Use 1",
-		"{capacity: {enabled: true}, provisioner: {enabled: false}}":     "needs provisioner.enabled",
-		"{podMonitor: {enabled: true}, http: {enabled: false}}":          "needs http.enabled",
-		"{embedded: true, podMonitor: {enabled: true}}":                  "podMonitor.podLabels is required",
-		"{embedded: true, rbac: {secrets: {namespaces: [a]}}}":           "Set it to the parent chart's ServiceAccount",
-		"alerts: {enabled: true, selector: 'a=\"b\"', disabled: [Nope]}": "The alerts are OutriggerAbsent,",
+		`driver: {name: ""}`:                           "--set driver.name=",
+		`driver: {image: ""}`:                          "--set driver.image=",
+		"driver: {name: example.com/csi}":              "does not match pattern",
+		"driver: {imgae: x}":                           "imgae",
+		"replicaCount: 3":                              "replicaCount",
+		"mode: StatefulSet":                            "DaemonSet",
+		"provisioner: {timeout: 2 minutes}":            "does not match pattern",
+		"storageClasses: [{name: a, parameter: {}}]":   "parameter",
+		"leaderElection: {enabled: false}":             "needs replicas=1",
+		"serviceAccount: {create: false}":              "needs serviceAccount.name",
+		"alerts: {enabled: true}":                      "Set podMonitor.enabled, or alerts.selector",
+		"{mode: DaemonSet, recycler: {enabled: true}}": "needs mode=Deployment",
+		"{mode: DaemonSet, provisioner: {enabled: false}, snapshotter: {enabled: false}}": "no role is enabled",
+		"{mode: DaemonSet, capacity: {enabled: true, ownerLevel: 2}}":                     "Use 1",
+		"{capacity: {enabled: true}, provisioner: {enabled: false}}":                      "needs provisioner.enabled",
+		"{podMonitor: {enabled: true}, http: {enabled: false}}":                           "needs http.enabled",
+		"{embedded: true, podMonitor: {enabled: true}}":                                   "podMonitor.podLabels is required",
+		"{embedded: true, rbac: {secrets: {namespaces: [a]}}}":                            "Set it to the parent chart's ServiceAccount",
+		"alerts: {enabled: true, selector: 'a=\"b\"', disabled: [Nope]}":                  "The alerts are OutriggerAbsent,",
 	} {
 		t.Run(values, func(t *testing.T) {
 			t.Parallel()

@@ -99,7 +99,7 @@ func TestARoleIsOnePackageAndOneLine(t *testing.T) {
 	t.Log("The chart names it, and grants it all that it needs.")
 	rendered := s.Helm("template", s.Namespace, dir+"/tree/charts/outrigger",
 		"--set=driver.image=driver,greeter.enabled=true,attacher.enabled=false,serviceAccount.name=toy,driver.name="+s.DriverName)
-	s.Must(result{stdout: rendered}.check(0, "--controllers=provisioner,greeter"))
+	s.Must(result{stdout: rendered}.check(0, "--controllers=provisioner,resizer,snapshotter,greeter"))
 	s.Kubectl("apply", "-f", s.file("rendered.yaml", rendered))
 	options.Account = "toy"
 	sidecar := s.NewSidecar(options)

@@ -102,6 +102,9 @@ livenessProbe:
 {{- if or $on.journal (not $on.journaled) }}
 - --journal={{ $v.journal.mode }}
 {{- end }}
+{{- if $v.adaptiveConcurrency }}
+- --adaptive-concurrency
+{{- end }}
 {{- if $v.provisioner.enabled }}
 {{- if not $v.provisioner.dynamic }}
 - --enable-dynamic-provisioning=false

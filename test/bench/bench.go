@@ -46,6 +46,10 @@ func scenarios() map[string]scenario {
 		"no-attach":     {upstreamTuned, testdriver.CapTopology, small, big},
 		"default-flags": {upstreamDefault, usual, small, few},
 		"slow":          {upstreamTuned, usual, (*bench).slowDriver, few},
+		"chart-slow":    {upstreamTuned, usual, (*bench).slowDriver, few},
+		"two-classes":   {upstreamTuned, usual, (*bench).smallCluster, (*trial).twoClasses},
+		"busy-source":   {upstreamTuned, allRoles, (*bench).snapshotCluster, (*trial).busySource},
+		"long-copy":     {upstreamTuned, usual | testdriver.CapClone, small, (*trial).longCopy},
 		"queueing":      {upstreamTuned, usual, func(b *bench) { b.crowdedDriver(nil) }, (*trial).crowded},
 		"refusing":      {upstreamTuned, usual, func(b *bench) { b.crowdedDriver(errOverload) }, (*trial).crowded},
 		"outage":        {upstreamTuned, usual, (*bench).segmentPerNode, (*trial).outage},
@@ -109,7 +113,7 @@ func newBench(cfg config, name string) (*bench, error) {
 
 // perControlPlane gives each run of a scenario that leaves its volumes a bench of its own.
 func (b *bench) perControlPlane() (benches []*bench) {
-	if !slices.Contains([]string{"outage", "queueing", "refusing"}, b.name) {
+	if !slices.Contains([]string{"outage", "queueing", "refusing", "two-classes", "busy-source", "long-copy"}, b.name) {
 		return []*bench{b}
 	}
 	for range b.repeats {

@@ -20,7 +20,7 @@ type config struct {
 	scenarios, contenders, args, out, profiles            string
 	repeats, volumes, few, seeded, nodes, listed, waiting int
 	snapshotted                                           int
-	hold, idle, rest, slowCall, down                      time.Duration
+	hold, idle, rest, slowCall, down, copying             time.Duration
 	election                                              bool
 }
 
@@ -31,9 +31,9 @@ func parseFlags(args []string) config {
 	flags.StringVar(&c.contenders, "contenders", "",
 		"a comma list of outrigger, tuned and default (both upstream); by default Outrigger and, with PEER_BIN, the scenario's rival")
 	flags.IntVar(&c.repeats, "repeats", 3, "runs of each contender in each scenario")
-	flags.IntVar(&c.volumes, "volumes", 500, "volumes in burst, no-attach, memory, queueing and refusing")
+	flags.IntVar(&c.volumes, "volumes", 500, "volumes in burst, no-attach, memory, queueing, refusing and the dead class of two-classes")
 	flags.IntVar(&c.snapshotted, "snapshotted", 300, "volumes in all-burst")
-	flags.IntVar(&c.few, "few", 100, "volumes in single, slow, default-flags and audit")
+	flags.IntVar(&c.few, "few", 100, "volumes in single, slow, chart-slow, two-classes, default-flags and audit")
 	flags.IntVar(&c.seeded, "seeded", 10000, "volumes in the footprints and foreign")
 	flags.IntVar(&c.nodes, "nodes", 1000, "nodes in the footprints, foreign and outage")
 	flags.IntVar(&c.listed, "listed", 100000, "volumes that the backend has in audit")
@@ -42,7 +42,8 @@ func parseFlags(args []string) config {
 	flags.DurationVar(&c.hold, "hold", 20*time.Second, "how long the footprints and foreign run")
 	flags.DurationVar(&c.idle, "idle", time.Minute, "how long idle runs")
 	flags.DurationVar(&c.rest, "rest", 75*time.Second, "how long memory waits after each burst")
-	flags.DurationVar(&c.slowCall, "slow-call", 2*time.Second, "how long a call takes in slow, queueing and refusing")
+	flags.DurationVar(&c.slowCall, "slow-call", 2*time.Second, "how long a slow backend takes for a call")
+	flags.DurationVar(&c.copying, "copying", 3*time.Minute, "how long the copy takes in long-copy")
 	flags.BoolVar(&c.election, "election", true, "pass --leader-election to every contender")
 	flags.StringVar(&c.args, "args", "", "more flags for Outrigger, separated by spaces")
 	flags.StringVar(&c.out, "out", "dist/bench", "the folder for the results")

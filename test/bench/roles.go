@@ -42,8 +42,8 @@ func tunedFlags(sidecar string) []string {
 }
 
 // rights are those that either contender needs.
-func (s scenario) rights() harness.RBAC {
-	if !s.usesAllRoles() {
+func (b *bench) rights() harness.RBAC {
+	if !b.scenario.usesAllRoles() && !b.usesChart() {
 		return harness.OutriggerRBAC()
 	}
 	return harness.OutriggerRBAC(wellknown.RoleResizer, wellknown.RoleSnapshotter).With(

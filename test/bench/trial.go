@@ -33,7 +33,7 @@ type trial struct {
 
 func (b *bench) try(contender string, repeat int) run {
 	s := b.s
-	account := s.Account(b.scenario.rights())
+	account := s.Account(b.rights())
 	t := &trial{
 		bench:      b,
 		user:       s.User(account),
@@ -58,7 +58,9 @@ func (b *bench) try(contender string, repeat int) run {
 func (b *bench) processes(contender string) (processes []harness.SidecarOptions) {
 	if contender == outrigger {
 		args := strings.Fields(b.args)
-		if b.scenario.usesAllRoles() {
+		if b.usesChart() {
+			args = append(args, b.chartArgs()...)
+		} else if b.scenario.usesAllRoles() {
 			args = append(args, "--controllers=all")
 		}
 		if b.profiles != "" {

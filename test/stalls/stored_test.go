@@ -36,7 +36,7 @@ func TestAStoredErrorGoesWithItsCauseOrItsRequest(t *testing.T) {
 	for name, row := range storedErrors() {
 		for _, end := range []string{"mended", "withdrawn"} {
 			t.Run(name+" is "+end, func(t *testing.T) {
-				b := newBed(t, everyCall, harness.FastRetry()...)
+				b := newBed(t, everyCall, harness.FastRetry("--journal-give-up-after=3s")...)
 				on := row.provoke(b)
 				b.WaitFor(on.object, "to show it", on.shows)
 				// It must also go if another process has stored it.

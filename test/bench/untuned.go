@@ -16,6 +16,7 @@ import (
 
 	"github.com/csi-outrigger/outrigger/test/internal/harness"
 	"github.com/csi-outrigger/outrigger/test/internal/testdriver"
+	"github.com/csi-outrigger/outrigger/test/internal/tools"
 )
 
 // These scenarios show that Outrigger needs no tuning: it has the chart's arguments and no others.
@@ -26,7 +27,7 @@ func (b *bench) usesChart() bool {
 
 // chartArgs returns the sidecar's arguments in the manifest that the chart's defaults give, but for the addresses.
 func (b *bench) chartArgs() []string {
-	root, err := harness.Root()
+	root, err := tools.Root()
 	b.s.Must(err)
 	manifest, err := os.ReadFile(filepath.Join(root, "deploy", "outrigger.yaml"))
 	b.s.Must(err)

@@ -12,6 +12,7 @@ import (
 	"sigs.k8s.io/yaml"
 
 	"github.com/csi-outrigger/outrigger/test/internal/harness"
+	"github.com/csi-outrigger/outrigger/test/internal/tools"
 )
 
 const greetingCRD = `
@@ -36,7 +37,7 @@ spec:
 
 // buildWithGreeter builds the programs with one more line in the list of roles, and returns their folder.
 func buildWithGreeter(s scenario) string {
-	root, err := harness.Root()
+	root, err := tools.Root()
 	s.Must(err)
 	list := filepath.Join(root, "pkg/internal/roles/roles.go")
 	source, err := os.ReadFile(list)

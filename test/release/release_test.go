@@ -23,6 +23,7 @@ import (
 
 	"github.com/csi-outrigger/outrigger/test/internal/harness"
 	"github.com/csi-outrigger/outrigger/test/internal/testdriver"
+	"github.com/csi-outrigger/outrigger/test/internal/tools"
 )
 
 var cluster = harness.Share(harness.Options{})
@@ -175,7 +176,7 @@ func TestTheChecksumsAndTheSBOMDescribeTheFiles(t *testing.T) {
 func TestGoInstallFromAGitURLGivesProgramsThatServeAVolume(t *testing.T) {
 	u := newUser(t)
 	const module = "github.com/csi-outrigger/outrigger"
-	root := must(harness.Root())
+	root := must(tools.Root())
 	commit := strings.TrimSpace(u.Output(exec.Command("git", "rev-parse", "HEAD")))
 	modules := strings.TrimSpace(u.Output(exec.Command("go", "env", "GOMODCACHE")))
 	install := exec.Command("go", "install", "-trimpath", "-modcacherw", module+"/cmd/...@"+commit)

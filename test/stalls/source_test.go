@@ -13,13 +13,13 @@ import (
 
 	"k8s.io/apimachinery/pkg/util/sets"
 
-	"github.com/csi-outrigger/outrigger/test/internal/harness"
+	"github.com/csi-outrigger/outrigger/test/internal/tools"
 )
 
 // The three lists are held to the source, so that an input, a wait or a stored error cannot be added without its row.
 
 func internalDir(t *testing.T) string {
-	root, err := harness.Root()
+	root, err := tools.Root()
 	if err != nil {
 		t.Fatal(err)
 	}

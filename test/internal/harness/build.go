@@ -5,20 +5,11 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"strings"
 	"sync"
 
 	"github.com/csi-outrigger/outrigger/test/internal/flock"
+	"github.com/csi-outrigger/outrigger/test/internal/tools"
 )
-
-// Root returns the module's directory.
-func Root() (string, error) {
-	out, err := exec.Command("go", "list", "-m", "-f", "{{.Dir}}").Output()
-	if err != nil {
-		return "", fmt.Errorf("find the module's directory (run this inside the repository, with go on PATH): %w", err)
-	}
-	return strings.TrimSpace(string(out)), nil
-}
 
 // Build returns a static binary of a package such as "./cmd/outrigger", building it at most once.
 // OUTRIGGER_BIN names a sidecar to take instead, and OUTRIGGER_RACE=1 builds the sidecar with the race detector.
@@ -32,7 +23,7 @@ func (c *Cluster) Build(pkg string) (string, error) {
 
 // build writes to a lasting directory, where the go command need not link an unchanged binary again.
 func build(pkg string) (string, error) {
-	root, err := Root()
+	root, err := tools.Root()
 	if err != nil {
 		return "", err
 	}

@@ -18,6 +18,7 @@ import (
 
 	"github.com/csi-outrigger/outrigger/test/internal/proxy"
 	"github.com/csi-outrigger/outrigger/test/internal/testdriver"
+	"github.com/csi-outrigger/outrigger/test/internal/tools"
 )
 
 // Setup describes a scenario. The zero value has a driver that only creates and deletes.
@@ -160,7 +161,7 @@ func (s *Scenario) Build(pkg string) string {
 // directory, as an administrator whose namespace is the scenario's.
 func (s *Scenario) Command(program string, args ...string) *exec.Cmd {
 	s.T.Helper()
-	root, err := Root()
+	root, err := tools.Root()
 	s.Must(err)
 	program, err = findProgram(s.Ctx, program)
 	s.Must(err)

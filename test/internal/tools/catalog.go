@@ -8,34 +8,50 @@ import (
 	"strings"
 )
 
-// envVersion asks for another release of Kubernetes.
-const envVersion = "KUBE_VERSION"
+const (
+	// usualKubernetes is the newest release that every source of programs has as a binary.
+	usualKubernetes = "1.34.3"
+	// NewestKubernetes and Etcd are the releases that the modules in test/programs build.
+	NewestKubernetes, Etcd = "1.37.3", "3.6.17"
+)
+
+// AskedKubernetes returns the release that KUBE_VERSION asks for, if any.
+func AskedKubernetes() string { return os.Getenv("KUBE_VERSION") }
+
+// Kubernetes returns the release that the tests run on.
+func Kubernetes() string { return cmp.Or(AskedKubernetes(), usualKubernetes) }
 
 // Tool says where one program comes from.
 type Tool struct {
 	Name, Version string
 	// Program is its name in its package, if that is not Name.
 	Program string
-	// Conda is its package on conda-forge, with a version.
+	// Exact says that no other version will do, so that PATH is not searched.
+	Exact bool
+	// Conda is its package on conda-forge, with a version, if it has one.
 	Conda string
 	// URL is its makers' release: the program, or a .tar.gz that holds it.
 	URL string
 	// ChecksumURL gives the SHA-256 of that file, alone or in sha256sum's format.
 	ChecksumURL string
+	// Source builds it if no binary can be installed. It is empty for most.
+	Source Source
+}
+
+// Source says how to build a program.
+type Source struct {
+	// Module is a folder of [Finder.Modules], whose go.mod requires Package.
+	Module, Package string
+	LinkerFlags     string
 }
 
 func (t Tool) program() string { return cmp.Or(t.Program, t.Name) }
 
 // Catalog returns the programs that can be installed.
 func Catalog() []Tool {
-	const etcd, lint, releaser = "3.6.5", "2.12.2", "2.11.2"
-	kubernetes := cmp.Or(os.Getenv(envVersion), "1.34.3")
+	const lint, releaser = "2.12.2", "2.11.2"
 	platform := runtime.GOOS + "-" + runtime.GOARCH
-	kube := func(name, pkg string) Tool {
-		url := fmt.Sprintf("https://dl.k8s.io/release/v%s/bin/%s/%s/%s", kubernetes, runtime.GOOS, runtime.GOARCH, name)
-		return Tool{Name: name, Version: kubernetes, Conda: pkg + "=" + kubernetes, URL: url, ChecksumURL: url + ".sha256"}
-	}
-	etcdRelease := "https://github.com/etcd-io/etcd/releases/download/v" + etcd + "/"
+	etcdRelease := "https://github.com/etcd-io/etcd/releases/download/v" + Etcd + "/"
 	helm := func(name, version string) Tool {
 		url := "https://get.helm.sh/helm-v" + version + "-" + platform + ".tar.gz"
 		return Tool{Name: name, Program: "helm", Version: version, Conda: "kubernetes-helm=" + version, URL: url, ChecksumURL: url + ".sha256sum"}
@@ -43,13 +59,14 @@ func Catalog() []Tool {
 	releaserRelease := "https://github.com/goreleaser/goreleaser/releases/download/v" + releaser + "/"
 	lintRelease := "https://github.com/golangci/golangci-lint/releases/download/v" + lint + "/golangci-lint-" + lint
 	return []Tool{
-		// conda-forge's etcd is an older one.
+		// The etcd of conda-forge and of Debian is 3.4, with which the API server reads in another way than in a real cluster.
 		{
 			Name:        "etcd",
-			Version:     etcd,
-			Conda:       "etcd=3.4.16",
-			URL:         etcdRelease + "etcd-v" + etcd + "-" + platform + ".tar.gz",
+			Version:     Etcd,
+			Exact:       true,
+			URL:         etcdRelease + "etcd-v" + Etcd + "-" + platform + ".tar.gz",
 			ChecksumURL: etcdRelease + "SHA256SUMS",
+			Source:      Source{Module: "etcd", Package: "go.etcd.io/etcd/server/v3"},
 		},
 		kube("kube-apiserver", "kubernetes-server"),
 		kube("kube-controller-manager", "kubernetes-server"),
@@ -73,4 +90,26 @@ func Catalog() []Tool {
 			ChecksumURL: lintRelease + "-checksums.txt",
 		},
 	}
+}
+
+func kube(name, condaPackage string) Tool {
+	release := Kubernetes()
+	url := fmt.Sprintf("https://dl.k8s.io/release/v%s/bin/%s/%s/%s", release, runtime.GOOS, runtime.GOARCH, name)
+	tool := Tool{
+		Name: name, Version: release, Exact: AskedKubernetes() != "",
+		Conda: condaPackage + "=" + release, URL: url, ChecksumURL: url + ".sha256",
+	}
+	if release == NewestKubernetes {
+		tool.Source = Source{Module: "kubernetes", Package: "k8s.io/kubernetes/cmd/" + name, LinkerFlags: versionFlags(release)}
+	}
+	return tool
+}
+
+// versionFlags tell a Kubernetes program its release, by which it chooses its APIs and feature gates.
+func versionFlags(release string) string {
+	const variable = "-X k8s.io/component-base/version."
+	numbers := strings.Split(release, ".")
+	return strings.Join([]string{
+		variable + "gitVersion=v" + release, variable + "gitMajor=" + numbers[0], variable + "gitMinor=" + numbers[1],
+	}, " ")
 }

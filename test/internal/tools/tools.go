@@ -22,11 +22,13 @@ func Find(ctx context.Context, name string) (string, error) {
 }
 
 // Finder looks in KubeBin, on PATH and in its cache. It fills the cache with a conda
-// client if PATH has one, and otherwise from the makers' releases.
+// client if PATH has one, or else from the makers' releases, or else from source.
 type Finder struct {
 	KubeBin, Cache string
-	Catalog        []Tool
-	Progress       io.Writer
+	// Modules holds the Go modules that build programs. The default is this repository's test/programs.
+	Modules  string
+	Catalog  []Tool
+	Progress io.Writer
 }
 
 // NewFinder takes its folders from KUBE_BIN and OUTRIGGER_CACHE, and reports on standard error.
@@ -46,28 +48,33 @@ func (f Finder) Bin() string {
 
 // Find returns a program's absolute path. A name with a slash is taken as a path.
 func (f Finder) Find(ctx context.Context, name string) (string, error) {
-	if path, ok := f.lookUp(name); ok {
+	i := slices.IndexFunc(f.Catalog, func(t Tool) bool { return t.Name == name })
+	tool := Tool{Name: name}
+	if i >= 0 {
+		tool = f.Catalog[i]
+	}
+	if path, ok := f.lookUp(tool); ok {
 		return filepath.Abs(path)
 	}
-	i := slices.IndexFunc(f.Catalog, func(t Tool) bool { return t.Name == name })
 	if i < 0 {
 		return "", fmt.Errorf("%s is neither in KUBE_BIN nor on PATH: install it", name)
 	}
-	tool := f.Catalog[i]
 	if err := f.install(ctx, tool); err != nil {
-		return "", fmt.Errorf("cannot install %s: %w\nTry again, or get %s %s yourself and put it on PATH or in a folder that KUBE_BIN names",
+		return "", fmt.Errorf("cannot install %s: %w\nTry again, or get %s %s yourself and put it in a folder that KUBE_BIN names",
 			name, err, name, tool.Version)
 	}
 	return filepath.Abs(filepath.Join(f.Bin(), name))
 }
 
-func (f Finder) lookUp(name string) (string, bool) {
-	candidates := []string{name, filepath.Join(f.Bin(), name)}
-	if strings.HasPrefix(name, "kube") && os.Getenv(envVersion) != "" {
-		candidates = candidates[1:] // what PATH has may be of any release
-	} else if f.KubeBin != "" {
-		candidates = slices.Insert(candidates, 0, f.KubeBin+"/"+name)
+func (f Finder) lookUp(tool Tool) (string, bool) {
+	var candidates []string
+	if f.KubeBin != "" {
+		candidates = append(candidates, f.KubeBin+"/"+tool.Name)
 	}
+	if !tool.Exact {
+		candidates = append(candidates, tool.Name)
+	}
+	candidates = append(candidates, filepath.Join(f.Bin(), tool.Name))
 	for _, candidate := range candidates {
 		if path, err := exec.LookPath(candidate); err == nil {
 			return path, true
@@ -86,29 +93,40 @@ func (f Finder) install(ctx context.Context, tool Tool) error {
 		return err
 	}
 	defer unlock()
-	if _, ok := f.lookUp(tool.Name); ok {
+	if _, ok := f.lookUp(tool); ok {
 		return nil
 	}
 
-	var condaErr error
-	for _, client := range []string{"micromamba", "mamba", "conda"} {
-		if _, err := exec.LookPath(client); err != nil {
-			continue
-		}
-		if condaErr = f.conda(ctx, client, tool); condaErr == nil {
+	var failures []error
+	for _, way := range []func(context.Context, Tool) error{f.conda, f.download, f.build} {
+		err := way(ctx, tool)
+		if err == nil {
 			return nil
 		}
-		fmt.Fprintf(f.Progress, "%s could not install %s; trying its makers' release\n", client, tool.Name)
-		break
+		if !errors.Is(err, errNotThisWay) {
+			failures = append(failures, err)
+		}
 	}
-	if err := f.download(ctx, tool); err != nil {
-		return errors.Join(condaErr, err)
+	return errors.Join(failures...)
+}
+
+var errNotThisWay = errors.New("the program is not to be had this way")
+
+func condaClient() (string, bool) {
+	for _, client := range []string{"micromamba", "mamba", "conda"} {
+		if _, err := exec.LookPath(client); err == nil {
+			return client, true
+		}
 	}
-	return nil
+	return "", false
 }
 
 // conda installs a package into a prefix of its own and links the program into Bin.
-func (f Finder) conda(ctx context.Context, client string, tool Tool) error {
+func (f Finder) conda(ctx context.Context, tool Tool) error {
+	client, found := condaClient()
+	if !found || tool.Conda == "" {
+		return errNotThisWay
+	}
 	prefix := filepath.Join(f.Cache, "conda", strings.ReplaceAll(tool.Conda, "=", "-"))
 	// A prefix cannot be moved into place, so a marker tells a whole one from an interrupted one.
 	marker := filepath.Join(prefix, ".complete")

@@ -11,6 +11,7 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"strings"
 	"testing"
@@ -118,5 +119,43 @@ func TestACondaClientIsPreferredAndItsFailureFallsBackOnTheRelease(t *testing.T)
 			program(t, path, "mamba", client)
 			expectWidget(t, f, want)
 		})
+	}
+}
+
+func TestAnExactVersionIsNeverTakenFromPath(t *testing.T) {
+	f, path := finder(t, "widget", map[string]string{"widget": "downloaded", "sums": sum("downloaded")})
+	f.Catalog[0].Exact = true
+	program(t, path, "widget", "of any version")
+	expectWidget(t, f, "downloaded")
+}
+
+func TestAProgramWithoutABinaryIsBuiltFromItsModule(t *testing.T) {
+	withGo := os.Getenv("PATH")
+	f, _ := finder(t, "widget", nil)
+	t.Setenv("PATH", withGo)
+	f.Modules = t.TempDir()
+	f.Catalog[0].Conda = ""
+	f.Catalog[0].Source = tools.Source{Module: ".", Package: "widget", LinkerFlags: "-X main.version=1.2"}
+	program(t, f.Modules, "go.mod", "module widget")
+	program(t, f.Modules, "main.go", "package main; var version string; func main() { print(version) }")
+
+	built, err := f.Find(t.Context(), "widget")
+	if err != nil {
+		t.Fatal(err)
+	}
+	if out, err := exec.CommandContext(t.Context(), built).CombinedOutput(); err != nil || string(out) != "1.2" {
+		t.Fatalf("it printed %q (%v), want its version", out, err)
+	}
+}
+
+func TestTheModulesBuildTheReleasesThatTheCatalogNames(t *testing.T) {
+	for module, requirement := range map[string]string{
+		"etcd":       "go.etcd.io/etcd/server/v3 v" + tools.Etcd + " ",
+		"kubernetes": "k8s.io/kubernetes v" + tools.NewestKubernetes + " ",
+	} {
+		goMod, err := os.ReadFile(filepath.Join("../../programs", module, "go.mod"))
+		if err != nil || !bytes.Contains(goMod, []byte(requirement)) {
+			t.Errorf("test/programs/%s does not require %s(%v)", module, requirement, err)
+		}
 	}
 }

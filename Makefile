@@ -3,11 +3,7 @@ REGISTRY ?= ghcr.io/csi-outrigger
 DOWNLOADS ?= https://github.com/csi-outrigger/outrigger/releases/download
 IMAGE ?= $(REGISTRY)/outrigger:$(VERSION)
 ONLY_AMD64 ?= false
-KUBE_VERSIONS ?= 1.30.3 1.34.3
-# These tests use what older releases lack: attributes classes in v1, the recovery from a failed expansion, and an attachment's error code.
-NEED_1_34 = AttributesClass HealthyChange AClassThatIsCreated AndAClass RefusedClass RefusedFirstClass AClassInDoubt AndAChange \
-	DriverCannotExpand TheDefaultsRunALifecycle TheResizerAndTheSnapshotterWork \
-	HealthyExpansion NodeFinishesOneSize TooLargeCanBeLowered ReplayedAtItsOldSize NodeThatCannotExpand FailedPublishIsShownEverywhere
+KUBE_VERSIONS ?= 1.32.3 1.37.3
 SEED ?= 1
 LIFECYCLES ?= 500
 KILLS ?= 20
@@ -65,10 +61,10 @@ test-node: ## Install the chart on a real kubelet (root only)
 	$(MAKE) release VERSION=v0.0.0-rc.0 REGISTRY=localhost ONLY_AMD64=$$(test $$(go env GOARCH) = amd64 && echo true || echo false)
 	go test -vet=off -count=1 -tags node -v -timeout 20m ./test/node
 
-test-versions: ## Run the main scenarios on each Kubernetes in KUBE_VERSIONS
+test-versions: ## Run test-e2e on each Kubernetes in KUBE_VERSIONS, which may have to be built
 	for version in $(KUBE_VERSIONS); do \
-		case $$version in 1.3[0-3].*) skip='$(subst $() ,|,$(NEED_1_34))';; *) skip='^$$';; esac; \
-		KUBE_VERSION=$$version go test -vet=off -count=1 -p 1 -skip "$$skip" ./test/e2e ./test/resize ./test/snapshots ./test/chart || exit; \
+		KUBE_VERSION=$$version go run ./test/cmd/tools kube-apiserver kube-controller-manager kube-scheduler kubectl && \
+		KUBE_VERSION=$$version $(MAKE) test-e2e || exit; \
 	done
 
 release: ## Build the images, the chart and the plugin into dist/: VERSION, REGISTRY

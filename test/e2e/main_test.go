@@ -5,19 +5,16 @@ import (
 	"os"
 	"testing"
 
-	"k8s.io/apimachinery/pkg/util/version"
-
 	"github.com/csi-outrigger/outrigger/test/internal/harness"
 )
 
 var cluster = harness.Share(harness.Options{APIServerArgs: []string{"--feature-gates=" + gates()}})
 
 func gates() string {
-	// The second came with Kubernetes 1.33.
-	if wanted := os.Getenv("KUBE_VERSION"); wanted != "" && version.MustParse(wanted).LessThan(version.MajorMinor(1, 33)) {
-		return "CrossNamespaceVolumeDataSource=true"
+	if harness.Since("1.33") {
+		return "CrossNamespaceVolumeDataSource=true,MutableCSINodeAllocatableCount=true"
 	}
-	return "CrossNamespaceVolumeDataSource=true,MutableCSINodeAllocatableCount=true"
+	return "CrossNamespaceVolumeDataSource=true"
 }
 
 func TestMain(m *testing.M) { os.Exit(cluster.Main(m)) }

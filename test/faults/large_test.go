@@ -55,11 +55,7 @@ func expectKeptAfterPaging(s *harness.Scenario, sidecar *harness.Sidecar, api *p
 
 func TestAVolumeInUseIsNotDeletedHoweverStaleTheCachesOfALargeCluster(t *testing.T) {
 	t.Parallel()
-	large := startLargeCluster(t, harness.Options{
-		Relayed: []string{"/persistentvolumes", "storage.k8s.io/volumeattachments"},
-		// The API server asks only a recent etcd for its progress. This way an old one tells it too.
-		EtcdArgs: []string{"--experimental-watch-progress-notify-interval=250ms"},
-	})
+	large := startLargeCluster(t, harness.Options{Relayed: []string{"/persistentvolumes", "storage.k8s.io/volumeattachments"}})
 	// These need the control plane to themselves. The parallel ones start after them.
 	t.Run("a quiet cluster is not listed", func(t *testing.T) { testQuietClusterIsNotListed(t, large) })
 	for _, name := range []string{"named by a twin", "attached"} {

@@ -49,8 +49,8 @@ type Options struct {
 	// Relayed are the resources that reach etcd through a relay, for [Scenario.StallEtcdWatch].
 	// Each is a group and a resource, such as "/persistentvolumes" or "storage.k8s.io/volumeattachments".
 	Relayed []string
-	// EtcdArgs, APIServerArgs and ControllerManagerArgs come last on the command lines.
-	EtcdArgs, APIServerArgs, ControllerManagerArgs []string
+	// APIServerArgs and ControllerManagerArgs come last on the command lines.
+	APIServerArgs, ControllerManagerArgs []string
 }
 
 // Cluster is a running control plane.
@@ -147,13 +147,16 @@ func (c *Cluster) start(ctx context.Context, o Options) error {
 		"--listen-client-urls=http://" + etcd, "--advertise-client-urls=http://" + etcd, "--listen-peer-urls=http://" + peer,
 		"--initial-advertise-peer-urls=http://" + peer, "--initial-cluster=default=http://" + peer, "--quota-backend-bytes=8000000000",
 	}
-	if _, err := c.Daemon(ctx, "etcd", append(etcdArgs, o.EtcdArgs...)...); err != nil {
+	if _, err := c.Daemon(ctx, "etcd", etcdArgs...); err != nil {
 		return err
 	}
 	if err := c.writeCredentials("https://" + api); err != nil {
 		return err
 	}
-	if err := c.startAPIServer(ctx, o, etcd, api); err != nil || o.NoControllers {
+	if err := c.startAPIServer(ctx, o, etcd, api); err != nil {
+		return err
+	}
+	if err := c.checkRelease(); err != nil || o.NoControllers {
 		return err
 	}
 	return c.startControllerManager(ctx, o)

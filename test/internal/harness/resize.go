@@ -21,9 +21,16 @@ func (s *Scenario) WaitCapacity(claim *corev1.PersistentVolumeClaim, size string
 	s.WaitFor(claim, "to have "+size, func() bool { return claim.Status.Capacity.Storage().Equal(resource.MustParse(size)) })
 }
 
+// NeedsAttributesClasses is [Needs] for their API in v1. The helpers below call it.
+func NeedsAttributesClasses(t T) {
+	t.Helper()
+	Needs(t, "1.34", "VolumeAttributesClasses in v1")
+}
+
 // AttributesClass creates a VolumeAttributesClass of the driver, named s.Name(name), with the one parameter tier=name.
 func (s *Scenario) AttributesClass(name string) *storagev1.VolumeAttributesClass {
 	s.T.Helper()
+	NeedsAttributesClasses(s.T)
 	return created(s, &storagev1.VolumeAttributesClass{
 		ObjectMeta: s.clusterMeta(s.Name(name)), DriverName: s.DriverName, Parameters: map[string]string{"tier": name},
 	})
@@ -32,6 +39,7 @@ func (s *Scenario) AttributesClass(name string) *storagev1.VolumeAttributesClass
 // ChangeClass makes a claim ask for the VolumeAttributesClass s.Name(name).
 func (s *Scenario) ChangeClass(claim *corev1.PersistentVolumeClaim, name string) {
 	s.T.Helper()
+	NeedsAttributesClasses(s.T)
 	s.Update(claim, func() { claim.Spec.VolumeAttributesClassName = new(s.Name(name)) })
 }
 

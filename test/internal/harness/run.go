@@ -22,6 +22,7 @@ type T interface {
 	Logf(format string, args ...any)
 	Errorf(format string, args ...any)
 	Fatalf(format string, args ...any)
+	Skipf(format string, args ...any)
 	Failed() bool
 	Cleanup(func())
 }
@@ -121,6 +122,9 @@ func (p *program) Fatalf(format string, args ...any) {
 	p.Errorf(format, args...)
 	runtime.Goexit()
 }
+
+// Skipf fails, since a program has nothing else to do.
+func (p *program) Skipf(format string, args ...any) { p.Fatalf(format, args...) }
 
 func (p *program) Cleanup(f func()) {
 	p.mu.Lock()

@@ -26,36 +26,31 @@ type Node struct {
 // Map is the driver's nodes at one moment. It is safe for concurrent use.
 type Map struct {
 	nodes map[string]Node
-	// keys is the key set of most nodes, and allKeys the union of all.
-	keys, allKeys []string
+	// allKeys are the keys of any node.
+	allKeys []string
+	// everywhere has the place of each node, by its own keys.
+	everywhere []Segment
 
 	mu       sync.Mutex
 	segments map[string][]Segment
 }
 
-// NewMap indexes nodes. It keeps only the labels that are topology keys on some node.
+// NewMap indexes nodes. It keeps only the labels that the driver has registered on each.
 func NewMap(nodes []Node) *Map {
 	m := &Map{nodes: make(map[string]Node, len(nodes)), segments: map[string][]Segment{}}
-	votes := map[string]int{}
 	for _, node := range nodes {
 		node.Keys = slices.Sorted(slices.Values(node.Keys))
-		if len(node.Keys) > 0 {
-			votes[strings.Join(node.Keys, ",")]++
-		}
 		m.nodes[node.Name] = node
+		m.allKeys = append(m.allKeys, node.Keys...)
+		if segment := SegmentOf(node.Labels, node.Keys); segment != nil {
+			m.everywhere = append(m.everywhere, segment)
+		}
 	}
-	// Upstream takes a random node's keys. The commonest set, then the larger, then
-	// the first by name, gives the same request every time.
-	sets := slices.SortedFunc(maps.Keys(votes), func(a, b string) int {
-		return cmp.Or(votes[b]-votes[a], strings.Count(b, ",")-strings.Count(a, ","), strings.Compare(a, b))
-	})
-	if len(sets) > 0 {
-		m.keys = strings.Split(sets[0], ",")
-		m.allKeys = slices.Compact(slices.Sorted(slices.Values(strings.Split(strings.Join(sets, ","), ","))))
-	}
+	m.allKeys = slices.Clone(slices.Compact(slices.Sorted(slices.Values(m.allKeys))))
+	m.everywhere = sortedSet(m.everywhere)
 	for name, node := range m.nodes {
-		labels := make(map[string]string, len(m.allKeys))
-		for _, key := range m.allKeys {
+		labels := make(map[string]string, len(node.Keys))
+		for _, key := range node.Keys {
 			if value, found := node.Labels[key]; found {
 				labels[key] = value
 			}
@@ -66,7 +61,7 @@ func NewMap(nodes []Node) *Map {
 	return m
 }
 
-// segmentsFor returns the distinct places of the nodes that have all keys. The caller must not modify them.
+// segmentsFor returns the distinct places of the nodes that have registered all keys. The caller must not modify them.
 func (m *Map) segmentsFor(keys []string) []Segment {
 	m.mu.Lock()
 	defer m.mu.Unlock()

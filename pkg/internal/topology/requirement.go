@@ -60,14 +60,14 @@ func (e *NodeError) Error() string { return e.text }
 
 // Require returns where a volume may go.
 func (m *Map) Require(r Request) (Requirement, error) {
-	keys := m.keys
+	available := m.everywhere
 	var here Segment
 	if r.Node != "" {
 		var err error
 		if here, err = m.locate(r.Node); err != nil {
 			return Requirement{}, err
 		}
-		keys = m.nodes[r.Node].Keys
+		available = m.segmentsFor(m.nodes[r.Node].Keys)
 	}
 
 	segments, err := expand(r.Allowed)
@@ -79,7 +79,7 @@ func (m *Map) Require(r Request) (Requirement, error) {
 	case r.Node == "" && !r.Immediate && len(r.Zones) == 0:
 		return Requirement{}, nil
 	default:
-		segments = m.segmentsFor(keys)
+		segments = available
 		if len(segments) == 0 {
 			return Requirement{}, errors.New("no node has registered the driver with a topology; check that the driver's node plugin is running")
 		}

@@ -116,14 +116,28 @@ func TestAStatefulSetSpreadsEvenlyOverZonesOfAnySize(t *testing.T) {
 	}
 }
 
-func TestNodesWithDifferentKeysGiveTheSameRequestInAnyOrder(t *testing.T) {
+func TestEveryRegisteredSetOfKeysIsOfferedInAnyOrderOfNodes(t *testing.T) {
 	nodes := []Node{node("1", "zone=a"), node("2", "zone=b"), node("3", "zone=a,rack=1"), node("4", "rack=2,zone=b"), node("5", "host=x")}
+	want := []Segment{{"host": "x"}, {"zone": "a"}, {"zone": "b"}, {"rack": "1", "zone": "a"}, {"rack": "2", "zone": "b"}}
 	random := rand.New(rand.NewPCG(2, 2))
 	for range 50 {
 		random.Shuffle(len(nodes), func(i, j int) { nodes[i], nodes[j] = nodes[j], nodes[i] })
 		got, err := NewMap(nodes).Require(Request{ClaimName: "a", Immediate: true})
-		if want := []Segment{{"rack": "1", "zone": "a"}, {"rack": "2", "zone": "b"}}; err != nil || !reflect.DeepEqual(got.Segments, want) {
+		if err != nil || !reflect.DeepEqual(got.Segments, want) {
 			t.Fatalf("got %v and %v", got, err)
+		}
+	}
+}
+
+func TestALabelThatANodeDidNotRegisterIsNotOffered(t *testing.T) {
+	onlyRegion := node("old", "region=r,zone=b")
+	onlyRegion.Keys = []string{"region"}
+	m := NewMap([]Node{node("new", "region=r,zone=a"), onlyRegion})
+	for selected, want := range map[string]string{"new": "region=r,zone=a", "old": "region=r", "": "region=r region=r,zone=a"} {
+		got, err := m.Require(Request{Node: selected, Immediate: true})
+		got.First = 0
+		if err != nil || preferred(got) != want {
+			t.Errorf("node %q: got %q and %v, want %q", selected, preferred(got), err, want)
 		}
 	}
 }

@@ -7,14 +7,18 @@ import (
 	"net/http"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 
+	dto "github.com/prometheus/client_model/go"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/client-go/kubernetes"
 	_ "k8s.io/client-go/plugin/pkg/client/auth" // logs in as kubectl does
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
+	"k8s.io/component-base/metrics/legacyregistry"
+	_ "k8s.io/component-base/metrics/prometheus/restclient" // counts client-go's requests in legacyregistry
 )
 
 const serviceAccountNamespace = "/var/run/secrets/kubernetes.io/serviceaccount/namespace"
@@ -88,3 +92,10 @@ func (a *api) client(qps float32, burst int) kubernetes.Interface {
 
 // limited returns a client with a budget of --kube-api-qps to itself.
 func (a *api) limited() kubernetes.Interface { return a.client(a.config.QPS, a.config.Burst) }
+
+// gatherClientMetrics leaves out the rest of Kubernetes' registry, which repeats the process's own metrics.
+func gatherClientMetrics() ([]*dto.MetricFamily, error) {
+	families, err := legacyregistry.DefaultGatherer.Gather()
+	isOther := func(family *dto.MetricFamily) bool { return !strings.HasPrefix(family.GetName(), "rest_client_") }
+	return slices.DeleteFunc(families, isOther), err
+}

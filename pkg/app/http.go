@@ -75,7 +75,7 @@ func (p *process) serve(flag, address string, mux *http.ServeMux) error {
 
 // gather returns the process's metrics and those of the present roles.
 func (p *process) gather() ([]*dto.MetricFamily, error) {
-	registries := prometheus.Gatherers{p.metrics}
+	registries := prometheus.Gatherers{p.metrics, prometheus.GathererFunc(gatherClientMetrics)}
 	if s := p.current.Load(); s != nil {
 		registries = append(registries, s.registry)
 	}

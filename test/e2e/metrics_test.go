@@ -71,6 +71,10 @@ func TestMetricsHaveUpstreamsNamesAndCountWhatHappened(t *testing.T) {
 		}
 		return sum
 	}
+	if created := exported("rest_client_requests_total", `code="201"`, `method="POST"`); created < 2 {
+		t.Errorf("rest_client_requests_total counts %v creations, and there were two PVs", created)
+	}
+	exported("rest_client_request_duration_seconds_count", `verb="GET"`)
 	for _, queue := range []string{"claims", "volumes", "csi-attacher-va", "csi-attacher-pv"} {
 		for _, name := range strings.Fields(`depth adds_total retries_total queue_duration_seconds_count work_duration_seconds_count
 			unfinished_work_seconds longest_running_processor_seconds`) {

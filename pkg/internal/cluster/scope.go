@@ -156,28 +156,48 @@ func (s Scope) nodeSelector() string {
 	return "metadata.name=" + s.Node
 }
 
+// transformNode keeps a node's labels, and what tells whether it uses the driver's volumes.
 func (s Scope) transformNode(node *corev1.Node) bool {
-	mounted, machine := s.Mounted(node), node.Status.NodeInfo.SystemUUID
-	*node = corev1.Node{
+	kept := corev1.Node{
 		ObjectMeta: metav1.ObjectMeta{Name: node.Name, UID: node.UID, ResourceVersion: node.ResourceVersion, Labels: node.Labels},
 	}
-	node.Status.NodeInfo.SystemUUID = machine
-	for _, handle := range mounted {
-		node.Status.VolumesInUse = append(node.Status.VolumesInUse, corev1.UniqueVolumeName(handle))
+	kept.Status.NodeInfo.SystemUUID = node.Status.NodeInfo.SystemUUID
+	if IsReady(node) {
+		kept.Status.Conditions = []corev1.NodeCondition{{Type: corev1.NodeReady, Status: corev1.ConditionTrue}}
 	}
+	if IsOutOfService(node) {
+		kept.Spec.Taints = []corev1.Taint{{Key: corev1.TaintNodeOutOfService}}
+	}
+	for _, name := range node.Status.VolumesInUse {
+		if !strings.HasPrefix(string(name), s.volumePrefix()) {
+			continue
+		}
+		kept.Status.VolumesInUse = append(kept.Status.VolumesInUse, name)
+		if listsAttached(node, name) {
+			kept.Status.VolumesAttached = append(kept.Status.VolumesAttached, corev1.AttachedVolume{Name: name})
+		}
+	}
+	*node = kept
 	return true
 }
 
-// Mounted returns the handles of the driver's volumes that a whole Node object
-// shows as mounted on a healthy node. A cached node has just these in VolumesInUse.
+func listsAttached(node *corev1.Node, name corev1.UniqueVolumeName) bool {
+	return slices.ContainsFunc(node.Status.VolumesAttached, func(v corev1.AttachedVolume) bool { return v.Name == name })
+}
+
+// IsReady reports whether a node's kubelet says so.
+func IsReady(node *corev1.Node) bool {
+	return slices.ContainsFunc(node.Status.Conditions, func(c corev1.NodeCondition) bool {
+		return c.Type == corev1.NodeReady && c.Status == corev1.ConditionTrue
+	})
+}
+
+// Mounted returns the handles of the driver's volumes that a healthy node shows as mounted.
 //
 // The kubelet lists a volume as in use before it is attached, so that list alone
 // would hold a detach for ever; it must be listed as attached too.
 func (s Scope) Mounted(node *corev1.Node) []string {
-	ready := slices.ContainsFunc(node.Status.Conditions, func(c corev1.NodeCondition) bool {
-		return c.Type == corev1.NodeReady && c.Status == corev1.ConditionTrue
-	})
-	if !ready || outOfService(node) {
+	if !IsReady(node) || IsOutOfService(node) {
 		return nil
 	}
 	var handles []string
@@ -192,7 +212,7 @@ func (s Scope) Mounted(node *corev1.Node) []string {
 
 // InUse reports whether a whole Node object lists a volume as wanted by its pods, and is not out of service.
 func (s Scope) InUse(node *corev1.Node, handle string) bool {
-	return !outOfService(node) && s.ListsInUse(node, handle)
+	return !IsOutOfService(node) && s.ListsInUse(node, handle)
 }
 
 // ListsInUse is InUse for a node in any state.
@@ -203,7 +223,8 @@ func (s Scope) ListsInUse(node *corev1.Node, handle string) bool {
 // volumePrefix precedes a handle in a node's status.
 func (s Scope) volumePrefix() string { return "kubernetes.io/csi/" + s.Driver + "^" }
 
-func outOfService(node *corev1.Node) bool {
+// IsOutOfService reports whether an administrator has declared that a node is shut down.
+func IsOutOfService(node *corev1.Node) bool {
 	return slices.ContainsFunc(node.Spec.Taints, func(t corev1.Taint) bool { return t.Key == corev1.TaintNodeOutOfService })
 }
 

@@ -97,12 +97,11 @@ func (c Client) Publish(ctx context.Context, request *csi.ControllerPublishVolum
 }
 
 // Unpublish detaches a volume from one node.
-func (c Client) Unpublish(ctx context.Context, handle, nodeID string, secrets map[string]string, migrated bool) error {
-	if nodeID == "" {
-		return fmt.Errorf("refusing to unpublish %s without a node ID, which would mean every node", handle)
+func (c Client) Unpublish(ctx context.Context, request *csi.ControllerUnpublishVolumeRequest, migrated bool) error {
+	if request.NodeId == "" {
+		return fmt.Errorf("refusing to unpublish %s without a node ID, which would mean every node", request.VolumeId)
 	}
-	request := &csi.ControllerUnpublishVolumeRequest{VolumeId: handle, NodeId: nodeID, Secrets: secrets}
-	_, err := call(ctx, c, "ControllerUnpublishVolume", c.controller().ControllerUnpublishVolume, request, secrets, migrated)
+	_, err := call(ctx, c, "ControllerUnpublishVolume", c.controller().ControllerUnpublishVolume, request, request.Secrets, migrated)
 	return err
 }
 

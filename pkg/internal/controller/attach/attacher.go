@@ -33,7 +33,7 @@ import (
 type backend interface {
 	Ready() error
 	Publish(ctx context.Context, request *csi.ControllerPublishVolumeRequest, migrated bool) (map[string]string, error)
-	Unpublish(ctx context.Context, handle, nodeID string, secrets map[string]string, migrated bool) error
+	Unpublish(ctx context.Context, request *csi.ControllerUnpublishVolumeRequest, migrated bool) error
 	Published(ctx context.Context, pageSize int32) (map[string][]string, error)
 }
 

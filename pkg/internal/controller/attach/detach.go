@@ -8,6 +8,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/container-storage-interface/spec/lib/go/csi"
 	"google.golang.org/grpc/codes"
 	corev1 "k8s.io/api/core/v1"
 	storagev1 "k8s.io/api/storage/v1"
@@ -91,6 +92,8 @@ type detachment struct {
 	standIn bool
 	// unpublish fills in the publication.
 	publication
+	// reason is what the driver is told of the volume's mounts.
+	reason csi.ControllerUnpublishVolumeRequest_Reason
 }
 
 // unpublish returns nil once the volume is off the annotated node and no earlier publish can still land.
@@ -133,7 +136,7 @@ func (s *detacher) unpublishOnce(ctx context.Context, d detachment) error {
 		return err
 	}
 	defer release()
-	if proceed, err := s.checkUnmounted(ctx, d); !proceed {
+	if proceed, err := s.checkUnmounted(ctx, &d); !proceed {
 		return err
 	}
 
@@ -159,7 +162,8 @@ func (s *detacher) unpublishOnce(ctx context.Context, d detachment) error {
 }
 
 func (s *detacher) callUnpublish(ctx context.Context, d detachment, nodeID string, prepared *call.Call) error {
-	err := prepared.Send(func() error { return s.driver.Unpublish(ctx, d.handle, nodeID, prepared.Secrets, d.migrated) })
+	request := &csi.ControllerUnpublishVolumeRequest{VolumeId: d.handle, NodeId: nodeID, Secrets: prepared.Secrets, Reason: d.reason}
+	err := prepared.Send(func() error { return s.driver.Unpublish(ctx, request, d.migrated) })
 	s.late.unpublishes.Note(pairOf(s.cluster, d.va), err)
 	return err
 }

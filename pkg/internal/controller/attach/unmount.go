@@ -8,8 +8,10 @@ import (
 	"slices"
 	"time"
 
+	"github.com/container-storage-interface/spec/lib/go/csi"
 	corev1 "k8s.io/api/core/v1"
 	storagev1 "k8s.io/api/storage/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/klog/v2"
 
@@ -65,12 +67,30 @@ func isForced(va *storagev1.VolumeAttachment) bool {
 	return va.Annotations[wellknown.AnnForceDetach] == "true"
 }
 
-// checkUnmounted reports whether to unpublish now. If not, its error is what to wait for, or nil if no call is needed.
-func (s *detacher) checkUnmounted(ctx context.Context, d detachment) (proceed bool, err error) {
+// reasonFor tells a driver what has become of a volume's mounts on a node, which may be nil. A node that
+// is gone or not Ready may still run, so nothing is said of it unless it was last seen with the volume.
+func reasonFor(scope cluster.Scope, node *corev1.Node, handle string) csi.ControllerUnpublishVolumeRequest_Reason {
+	switch {
+	case node == nil:
+		return csi.ControllerUnpublishVolumeRequest_UNKNOWN
+	case cluster.IsOutOfService(node):
+		return csi.ControllerUnpublishVolumeRequest_NODE_OUT_OF_SERVICE
+	case slices.Contains(scope.Mounted(node), handle), !cluster.IsReady(node) && scope.ListsInUse(node, handle):
+		return csi.ControllerUnpublishVolumeRequest_NODE_CLEANUP_TIMEOUT
+	case cluster.IsReady(node) && !scope.ListsInUse(node, handle):
+		return csi.ControllerUnpublishVolumeRequest_NODE_CLEANUP_SUCCEEDED
+	}
+	return csi.ControllerUnpublishVolumeRequest_UNKNOWN
+}
+
+// checkUnmounted reports whether to unpublish now, and fills in the reason. If not, its error is what to wait for,
+// or nil if no call is needed.
+func (s *detacher) checkUnmounted(ctx context.Context, d *detachment) (proceed bool, err error) {
 	va := d.va
+	inUse, node := s.inUse(ctx, *d)
 	machine := va.Annotations[wellknown.AnnMachine]
 	u := usage{
-		inUse:       s.inUse(ctx, d),
+		inUse:       inUse,
 		forced:      isForced(va),
 		deleted:     va.DeletionTimestamp != nil,
 		otherID:     nodeHasOtherID(s.cluster, va, d.publication),
@@ -86,7 +106,7 @@ func (s *detacher) checkUnmounted(ctx context.Context, d detachment) (proceed bo
 				known.unmountWaitSince = va.DeletionTimestamp.Time // which a change of leader does not reset
 			}
 		})
-		return false, explainUnmountWait(d)
+		return false, explainUnmountWait(*d)
 	}
 	s.endUnmountWait(va)
 	logger := klog.FromContext(ctx).WithValues("attachment", va.Name, "handle", d.handle)
@@ -96,6 +116,10 @@ func (s *detacher) checkUnmounted(ctx context.Context, d detachment) (proceed bo
 	}
 	if u.inUse && u.forced {
 		logger.Info("Detaching by force", "node", va.Spec.NodeName)
+	}
+	// Under another ID, the node's status may be that of another machine.
+	if !u.otherID {
+		d.reason = reasonFor(s.cluster.Scope, node, d.handle)
 	}
 	return true, nil
 }
@@ -125,39 +149,52 @@ func shareable(c *cluster.Cluster, va *storagev1.VolumeAttachment) bool {
 	return spec != nil && (slices.Contains(spec.AccessModes, corev1.ReadWriteMany) || slices.Contains(spec.AccessModes, corev1.ReadOnlyMany))
 }
 
-func (s *detacher) inUse(ctx context.Context, d detachment) bool {
-	c, node := s.cluster, d.va.Spec.NodeName
-	if asked := d.va.DeletionTimestamp != nil || !d.va.Status.Attached; asked {
-		return c.Nodes != nil && s.mounted(ctx, node, d.handle, d.due)
+// inUse also returns the node, if it is known to be current.
+func (s *detacher) inUse(ctx context.Context, d detachment) (bool, *corev1.Node) {
+	c, name := s.cluster, d.va.Spec.NodeName
+	asked := d.va.DeletionTimestamp != nil || !d.va.Status.Attached
+	if c.Nodes == nil {
+		return !asked, nil
+	}
+	if asked {
+		node, isCurrent := s.nodeSince(ctx, name, d.due)
+		mounted := node != nil && slices.Contains(c.Scope.Mounted(node), d.handle)
+		if !isCurrent {
+			return mounted, nil
+		}
+		return mounted, node
 	}
 	// Nobody asked for this detach. So a node that is not Ready, or cannot be read, counts as using the volume.
-	if c.Nodes == nil {
-		return true
+	live, err := c.Client.CoreV1().Nodes().Get(ctx, name, metav1.GetOptions{})
+	if err != nil {
+		return true, nil
 	}
-	live, err := c.Client.CoreV1().Nodes().Get(ctx, node, metav1.GetOptions{})
-	return err != nil || c.Scope.InUse(live, d.handle)
+	return c.Scope.InUse(live, d.handle), live
 }
 
 // nodeReadRate is how many detaches a second read their own node, which is quicker than any proof that the cache is current.
 const nodeReadRate = 5
 
-// mounted goes by the node as it is at or after since. In a small cluster a burst of detaches shares one such proof.
-func (s *detacher) mounted(ctx context.Context, name, handle string, since time.Time) bool {
+// nodeSince returns a node as it is at or after since, or nil if there is none. Failing that, it returns what the cache has.
+// In a small cluster a burst of detaches shares one proof that the cache is current.
+func (s *detacher) nodeSince(ctx context.Context, name string, since time.Time) (node *corev1.Node, isCurrent bool) {
 	c := s.cluster
 	isProved := func() bool {
 		briefly, cancel := context.WithTimeout(ctx, time.Second)
 		defer cancel()
 		return c.Nodes.IsSmall() && c.Nodes.WaitCurrent(briefly, since) == nil
 	}
-	if isAlone := s.nodeReads.TryAccept(); isAlone || !isProved() {
-		live, err := c.Client.CoreV1().Nodes().Get(ctx, name, metav1.GetOptions{})
-		if cluster.IgnoreNotFound(err) == nil {
-			return err == nil && slices.Contains(c.Scope.Mounted(live), handle)
-		}
-		if isAlone {
-			isProved() // the cache is all that is left to go by
-		}
+	isAlone := s.nodeReads.TryAccept()
+	if !isAlone && isProved() {
+		return c.Nodes.Get(name), true
 	}
-	cached := c.Nodes.Get(name)
-	return cached != nil && slices.Contains(cached.Status.VolumesInUse, corev1.UniqueVolumeName(handle))
+	live, err := c.Client.CoreV1().Nodes().Get(ctx, name, metav1.GetOptions{})
+	switch {
+	case err == nil:
+		return live, true
+	case apierrors.IsNotFound(err):
+		return nil, true
+	}
+	isCurrent = isAlone && isProved()
+	return c.Nodes.Get(name), isCurrent
 }

@@ -108,7 +108,7 @@ func (a *attacher) nodeChanged(old, now *corev1.Node) {
 	case old == nil:
 		a.signal(topicNode(now.Name))
 	case now == nil,
-		!slices.Equal(old.Status.VolumesInUse, now.Status.VolumesInUse),
+		!slices.Equal(a.cluster.Scope.Mounted(old), a.cluster.Scope.Mounted(now)),
 		old.Status.NodeInfo.SystemUUID != now.Status.NodeInfo.SystemUUID:
 		a.signal(topicMounts(old.Name))
 	}

@@ -164,7 +164,8 @@ func (w *world) Publish(_ context.Context, request *csi.ControllerPublishVolumeR
 	return nil, w.answer("publish", request.VolumeId, request.NodeId)
 }
 
-func (w *world) Unpublish(_ context.Context, handle, nodeID string, _ map[string]string, _ bool) error {
+func (w *world) Unpublish(_ context.Context, request *csi.ControllerUnpublishVolumeRequest, _ bool) error {
+	handle, nodeID := request.VolumeId, request.NodeId
 	return w.answer("unpublish", handle, nodeID)
 }
 

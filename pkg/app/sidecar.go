@@ -21,6 +21,7 @@ import (
 	"github.com/csi-outrigger/outrigger/pkg/internal/report"
 	"github.com/csi-outrigger/outrigger/pkg/internal/role"
 	"github.com/csi-outrigger/outrigger/pkg/internal/translate"
+	"github.com/csi-outrigger/outrigger/pkg/wellknown"
 )
 
 // sidecar is the roles, and all that depends on the driver's capabilities: permissions, caches and
@@ -182,11 +183,15 @@ func (s *sidecar) startRoles(services *services) (*leader.Set, error) {
 		if err != nil {
 			return nil, err
 		}
-		cfg.Roles = append(cfg.Roles, leader.Role{
+		elected := leader.Role{
 			Name: r.spec.Name, Lease: r.spec.Lease(s.driver.Name), Journaled: env.Journal.Store != nil,
 			Lead:      func(won leader.Leadership) { lead(role.NewTerm(env, won)) },
 			NewOutage: func() func() { return s.newOutage(env) },
-		})
+		}
+		if role.HasUpstream(r.spec) {
+			elected.Combined = wellknown.CombinedLeaseName(s.driver.Name)
+		}
+		cfg.Roles = append(cfg.Roles, elected)
 	}
 	return leader.New(cfg), nil
 }

@@ -31,6 +31,11 @@ func LeaseName(role, driver string) string {
 	return strings.ToLower(sanitize(name))
 }
 
+// CombinedLeaseName is the one Lease on which upstream's csi-sidecars elects all its controllers.
+func CombinedLeaseName(driver string) string {
+	return strings.ToLower(sanitize("csi-sidecars-" + driver))
+}
+
 // JournalName is the name of the ConfigMap with the journal of a driver's provisioner.
 // The node is empty except under --node-deployment.
 func JournalName(driver, node string) string { return journalName("outrigger-", driver, node) }

@@ -276,3 +276,32 @@ func TestTwoSidecarsWithoutElectionLoseNothingAndEitherCarriesOn(t *testing.T) {
 		})
 	}
 }
+
+func TestNoCallIsMadeWhileCSISidecarsHoldsItsLease(t *testing.T) {
+	for name, mayWatch := range map[string]bool{"by a watch": true, "by polling": false} {
+		t.Run(name, func(t *testing.T) {
+			s := cluster.Scenario(t, publishing())
+			r := newReplica(s, alertElection()...)
+			if !mayWatch {
+				r.api.Inject(proxy.Fault{Verb: "watch", Resource: "leases", Status: http.StatusForbidden})
+			}
+			r.Start()
+			r.waitLeases(2)
+
+			combined := &coordinationv1.Lease{ObjectMeta: s.Meta(wellknown.CombinedLeaseName(s.DriverName)), Spec: coordinationv1.LeaseSpec{
+				HolderIdentity: new("upstream"), LeaseDurationSeconds: new(int32(3600)), RenewTime: new(metav1.NowMicro()),
+			}}
+			s.Create(combined)
+			r.waitDeposed()
+			claim := s.Claim("data", s.Class("fast"))
+			r.Restart()
+			for _, role := range bothRoles() {
+				r.WaitLog("Standing by", role, combined.Name)
+			}
+			r.expectCalls(0)
+
+			s.Update(combined, func() { combined.Spec.HolderIdentity = new("") })
+			s.WaitBound(claim)
+		})
+	}
+}

@@ -38,6 +38,8 @@ type note struct {
 	Spare []byte `json:"spare,omitempty"`
 	// Lease is the object that the note was written on. One from a backup has another UID.
 	Lease types.UID `json:"lease,omitempty"`
+	// Combined is the version that the Lease of csi-sidecars had when the term began. Another one means that it has led since.
+	Combined string `json:"combined,omitempty"`
 }
 
 // noteOf returns the note on a Lease if it describes the latest term, else the zero note.
@@ -133,10 +135,18 @@ func (s *Set) acquire(ctx context.Context, role Role) (_ *coordinationv1.Lease, 
 	s.vacancies.Delete(role.Lease)
 	for ctx.Err() == nil {
 		lease, taken, err := s.read(ctx, role.Lease)
+		var combined *coordinationv1.Lease
+		var combinedTaken time.Duration
+		if err == nil && taken == 0 {
+			combined, combinedTaken, err = s.readCombined(ctx, role, lease)
+		}
 		switch {
 		case err == nil && taken > 0:
 			c.sawHolder(s.renewals.Get(role.Lease).holder)
 			s.awaitVacancy(ctx, role.Lease, lease, taken)
+		case err == nil && combinedTaken > 0:
+			c.sawHolder(s.renewals.Get(role.Combined).holder + " of " + role.Combined)
+			s.awaitVacancy(ctx, role.Combined, combined, combinedTaken)
 		case s.cfg.DriverDown() > 0:
 			c.freeSince = time.Time{}
 			s.awaitDriver(ctx, role)
@@ -147,8 +157,8 @@ func (s *Set) acquire(ctx context.Context, role Role) (_ *coordinationv1.Lease, 
 			syncx.Sleep(ctx, recheckInterval)
 		default:
 			at = time.Now()
-			noLeaderSince = c.noLeaderSince(lease, at)
-			lease, err = s.take(ctx, role, lease)
+			noLeaderSince = c.noLeaderSince(lease, combined, at)
+			lease, err = s.take(ctx, role, lease, versionOf(combined))
 			if err == nil {
 				return lease, at, noLeaderSince
 			}
@@ -181,8 +191,8 @@ func (c *candidate) freeFor() time.Duration {
 	return time.Since(c.freeSince)
 }
 
-func (c *candidate) noLeaderSince(lease *coordinationv1.Lease, now time.Time) time.Time {
-	untouched := !c.observed.at.IsZero() && c.observed.version == versionOf(lease) && c.lastHolder == ""
+func (c *candidate) noLeaderSince(lease, combined *coordinationv1.Lease, now time.Time) time.Time {
+	untouched := !c.observed.at.IsZero() && c.observed.version == versionOf(lease) && c.lastHolder == "" && combined == nil
 	if untouched {
 		return c.observed.at
 	}
@@ -272,22 +282,24 @@ func (s *Set) belongsElsewhere(ctx context.Context, role Role) bool {
 	return false
 }
 
-func (s *Set) take(ctx context.Context, role Role, old *coordinationv1.Lease) (*coordinationv1.Lease, error) {
+func (s *Set) take(ctx context.Context, role Role, old *coordinationv1.Lease, combined string) (*coordinationv1.Lease, error) {
 	ctx, cancel := context.WithTimeout(ctx, s.cfg.RenewDeadline)
 	defer cancel()
 	lease := &coordinationv1.Lease{ObjectMeta: metav1.ObjectMeta{Name: role.Lease}}
-	n := note{Holder: s.cfg.Identity, Journaled: role.Journaled}
+	n := note{Holder: s.cfg.Identity, Journaled: role.Journaled, Combined: combined}
 	for _, role := range s.cfg.Roles {
 		n.Roles = append(n.Roles, role.Name)
 	}
 	if old != nil {
 		lease = old.DeepCopy()
 		n.Transitions = ptr.Deref(old.Spec.LeaseTransitions, 0)
-		if holder(old) != s.cfg.Identity {
+		last := noteOf(old)
+		combinedHasLed := last.Combined != combined
+		if holder(old) != s.cfg.Identity || combinedHasLed {
 			n.Transitions++
 		}
 		n.Since, n.Lease = n.Transitions, old.UID
-		if last := noteOf(old); last.Journaled {
+		if last.Journaled && !combinedHasLed {
 			n.Since, n.Journal, n.Commits, n.Spare = last.Since, last.Journal, last.Commits, last.Spare
 		}
 	}

@@ -33,6 +33,8 @@ const drainTime = time.Second
 // Role is one job that is elected.
 type Role struct {
 	Name, Lease string
+	// Combined, if set, is the Lease of upstream's csi-sidecars. The role does not lead while that is held.
+	Combined string
 	// Journaled says that it keeps a durable journal.
 	Journaled bool
 	// Lead does the job. It must return soon after the term's CallCtx ends.
@@ -200,6 +202,7 @@ func (s *Set) hold(ctx context.Context, role Role, lease *coordinationv1.Lease, 
 			klog.FromContext(ctx).Error(err, "Lost the Lease; standing by", "lease", role.Lease)
 		}
 	})
+	renewing.Go(func() { s.yieldToCombined(leaseCtx, role, n.Combined, resign) })
 	serve(stop, leaseCtx, role, term)
 	lose()
 	renewing.Wait()

@@ -103,7 +103,7 @@ func (s *server) start(t *testing.T, identity string) *replica {
 		DriverDown: func() time.Duration { return map[bool]time.Duration{false: time.Hour}[r.driving.Load()] },
 	}
 	for _, role := range []string{"provisioner", "attacher"} {
-		cfg.Roles = append(cfg.Roles, Role{Name: role, Lease: role, Journaled: true, Lead: func(term Leadership) {
+		cfg.Roles = append(cfg.Roles, Role{Name: role, Lease: role, Combined: "combined", Journaled: true, Lead: func(term Leadership) {
 			r.terms.Set(role, &term)
 			<-term.CallCtx.Done()
 			r.terms.Delete(role)

@@ -38,6 +38,9 @@ type options struct {
 	// tuning is for the roles that have no defaults of their own.
 	tuning role.Tuning
 
+	// isStandIn says that the program has the name of one of upstream's.
+	isStandIn bool
+
 	version        bool
 	gates          gateFlag
 	logging        *logsapi.LoggingConfiguration

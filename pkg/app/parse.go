@@ -18,6 +18,8 @@ import (
 func parseOptions(specs role.List, program string, args []string) (*options, error) {
 	o := newOptions(specs)
 	o.flags.SetOutput(io.Discard)
+	o.isStandIn = slices.ContainsFunc(append(specs.Names(role.HasUpstream), role.LivenessProbe),
+		func(name string) bool { return program == role.Program(name) })
 	args, err := o.respell(args)
 	if err == nil {
 		err = o.flags.Parse(args)
@@ -30,6 +32,9 @@ func parseOptions(specs role.List, program string, args []string) (*options, err
 		if arg != "" && arg != "true" {
 			return o, fmt.Errorf("unexpected argument %q; a flag that is true or false takes its value after an = sign", arg)
 		}
+	}
+	if err := o.checkUnknownGates(); err != nil {
+		return o, err
 	}
 	o.standIn(program)
 	o.noteRetired()
@@ -51,7 +56,13 @@ func (o *options) respell(args []string) ([]string, error) {
 			return nil, pflag.ErrHelp
 		case flag == nil && strings.TrimRight(out[i], "0123456789") == "-v":
 		case flag == nil:
-			return nil, fmt.Errorf("unknown flag --%s; did you mean --%s?", name, nearest(name, o.flags.Names()))
+			if err := o.ignoreNewerFlag(name, value); err != nil {
+				return nil, err
+			}
+			out[i] = ""
+			if valueFollows := !hasValue && i+1 < len(out) && !strings.HasPrefix(out[i+1], "-"); valueFollows {
+				out[i+1] = ""
+			}
 		case hasValue:
 			out[i] = "--" + flag.Name + "=" + value
 		default:
@@ -119,6 +130,9 @@ func (o *options) inherit() {
 	for _, r := range o.roles {
 		for _, name := range role.TuningFlags() {
 			o.inheritFlag(r.spec, name)
+		}
+		if retuner, ok := r.role.(role.Retuner); ok {
+			retuner.Retune(r.tuning)
 		}
 		if o.driver.limits.Adaptive && r.spec.Tuning.Has("worker-threads") && !o.hasGivenWorkers(r.spec) {
 			r.tuning.Workers, r.tuning.WorkersPerClass = driver.MaxAdaptiveLimit, true

@@ -126,12 +126,7 @@ func (g *gateFlag) Type() string   { return "gates" }
 func (g *gateFlag) String() string { return "" }
 
 func (g *gateFlag) Set(list string) error {
-	known := slices.Sorted(maps.Keys(g.defaults))
-	accepted := slices.Concat(known, retiredGates(), []string{"AllAlpha", "AllBeta"})
 	return entries(list, "=", func(name, value string, _ bool) error {
-		if !slices.Contains(accepted, name) {
-			return fmt.Errorf("unknown gate %s; did you mean %s?", name, nearest(name, known))
-		}
 		on, err := strconv.ParseBool(value)
 		if err != nil {
 			return fmt.Errorf("write %s=true or %s=false", name, name)
@@ -139,6 +134,12 @@ func (g *gateFlag) Set(list string) error {
 		g.given[name] = on
 		return nil
 	})
+}
+
+// unknown returns the gates that were given and mean nothing here.
+func (g *gateFlag) unknown() []string {
+	accepted := slices.Concat(slices.Collect(maps.Keys(g.defaults)), retiredGates(), []string{"AllAlpha", "AllBeta"})
+	return slices.DeleteFunc(slices.Sorted(maps.Keys(g.given)), func(name string) bool { return slices.Contains(accepted, name) })
 }
 
 func (g *gateFlag) help() string {

@@ -68,3 +68,19 @@ func TestOnlyTheImagesChangeAndACommandPrintsWhatIsThenMissing(t *testing.T) {
 		}
 	}
 }
+
+func TestAStandInWorksWithTheFlagsOfANewerUpstream(t *testing.T) {
+	s := newScenario(t)
+	newer := []string{"--ranking-interval", "1m", "--feature-gates=VolumeRanking=true"}
+	sidecar := s.standIn("csi-provisioner", harness.SidecarOptions{Args: newer}).Start()
+	s.WaitBound(s.Claim("data", s.Class("fast")))
+	sidecar.WaitLog("WARNING: ignoring --ranking-interval")
+	sidecar.WaitLog("WARNING: ignoring the feature gate VolumeRanking")
+
+	sidecar.Kill()
+	sidecar.Args = append(sidecar.Args, "--claim-selector=team=a")
+	if sidecar.Launch().WaitExit() == 0 {
+		t.Error("it ran with a flag that may limit its claims")
+	}
+	sidecar.WaitLog("unknown flag --claim-selector", "may not be safe to ignore")
+}

@@ -63,6 +63,11 @@ type Role interface {
 	Start(env *Env) (lead func(*Term), err error)
 }
 
+// Retuner is a Role whose own flags bear on its Tuning. Retune is called once, after the shared flags have been read.
+type Retuner interface {
+	Retune(tuning *Tuning)
+}
+
 // Needs is what a role's permissions depend on.
 type Needs struct {
 	// Conditions holds those of the role's own that are checked at the start.

@@ -6,8 +6,10 @@ import (
 	"testing"
 
 	appsv1 "k8s.io/api/apps/v1"
+	corev1 "k8s.io/api/core/v1"
 
 	"github.com/csi-outrigger/outrigger/test/internal/harness"
+	"github.com/csi-outrigger/outrigger/test/internal/proxy"
 )
 
 const controller = `apiVersion: apps/v1
@@ -53,4 +55,43 @@ func TestMigratedManifestsApplyAndRunWithEveryPermission(t *testing.T) {
 	if lines := sidecar.LogLines("ermission"); len(lines) > 0 {
 		t.Errorf("the sidecar lacks permissions: %v", lines)
 	}
+}
+
+const combinedController = `apiVersion: v1
+kind: Pod
+metadata: {name: controller}
+spec:
+  serviceAccountName: %s
+  containers:
+  - name: csi-sidecars
+    image: example.com/csi-sidecars:v0.1.0
+    args: ['--controllers=attacher,provisioner,resizer,snapshotter', --leader-election, --attacher-timeout=30s,
+      --resizer-resize-timeout=30s, --provisioner-volume-name-prefix=disk, --snapshotter-snapshot-name-prefix=copy]
+`
+
+func TestAMigratedCSISidecarsDoesAllItsJobsAndDoctorKnowsOldGroups(t *testing.T) {
+	s := newScenarioForAllRoles(t)
+	account := s.Account(upstreamsRules())
+	old := s.write("controller.yaml", fmt.Sprintf(combinedController, account))
+	s.Kubectl("apply", "--validate=strict", "-f", s.write("new.yaml", s.Output(s.command("migrate", "--driver", s.DriverName, "-f", old))))
+	pod := &corev1.Pod{ObjectMeta: s.Meta("controller")}
+	s.WaitExists(pod)
+	s.NewSidecar(harness.SidecarOptions{Account: account, Args: pod.Spec.Containers[0].Args}).Start()
+
+	node, claim := s.Node("n1", "a"), s.Claim("data", s.Class("fast", harness.Expandable))
+	pv := s.WaitBound(claim)
+	s.WaitAttached(s.Attachment(pv, node))
+	s.Resize(claim, "2Gi")
+	s.WaitCapacity(claim, "2Gi")
+	s.WaitReady(s.Snapshot("monday", claim, s.SnapshotClass("daily")))
+	if snapshot := s.Driver.Snapshots()[0].Name; !strings.HasPrefix(pv.Name, "disk-") || !strings.HasPrefix(snapshot, "copy-") {
+		t.Errorf("the names are %s and %s", pv.Name, snapshot)
+	}
+
+	s.says("doctor "+s.DriverName, fine, "Nothing is wrong")
+	api, throughProxy := s.proxied()
+	api.Inject(proxy.Fault{Unserved: true, Match: func(r proxy.Request) bool {
+		return r.API == "groupsnapshot.storage.k8s.io/v1" || r.API == "groupsnapshot.storage.k8s.io/v1beta2"
+	}})
+	s.says("doctor "+s.DriverName+" "+throughProxy, stuck, "only as v1beta1", "8.4 or later")
 }

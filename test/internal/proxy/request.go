@@ -53,6 +53,9 @@ func parse(h *http.Request, body []byte) Request {
 	switch {
 	case parts[0] == "api" && len(parts) > 2:
 		parts = parts[2:]
+	case parts[0] == "apis" && len(parts) == 3:
+		r.API = parts[1] + "/" + parts[2]
+		return r
 	case parts[0] == "apis" && len(parts) > 3:
 		r.API, parts = parts[1]+"/"+parts[2], parts[3:]
 	default:

@@ -40,13 +40,16 @@ const (
 // outriggerMark follows the pod's name in an Outrigger's identity.
 const outriggerMark = "-outrigger-"
 
-// Leaders returns the state of a role's Lease in each namespace that has one.
+// Leaders returns the state of a role's Lease in each namespace that has one. That of csi-sidecars counts while it is held.
 func (s *ClusterState) Leaders(role, driver string) (all []Leader) {
 	spec, _ := roles.All().Named(role)
-	name := spec.Lease(driver)
+	name, combined := spec.Lease(driver), wellknown.CombinedLeaseName(driver)
 	for i := range s.Leases {
-		if s.Leases[i].Name == name {
-			all = append(all, s.readLease(role, &s.Leases[i]))
+		switch lease := &s.Leases[i]; {
+		case lease.Name == name:
+			all = append(all, s.readLease(role, lease))
+		case lease.Name == combined && spec.Upstream != nil && s.readLease(role, lease).Live:
+			all = append(all, s.readLease(role, lease))
 		}
 	}
 	return all

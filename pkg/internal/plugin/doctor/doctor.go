@@ -29,7 +29,9 @@ type Installation struct {
 	RoleBindings        []rbacv1.RoleBinding
 	ClusterRoleBindings []rbacv1.ClusterRoleBinding
 	LacksSnapshotCRDs   bool
-	workloads           []workload
+	// HasOnlyOldGroups says that group snapshots are served only as v1beta1.
+	HasOnlyOldGroups bool
+	workloads        []workload
 }
 
 // Report is the result of a check-up.
@@ -83,6 +85,7 @@ func Check(in *Installation, only string) (Report, error) {
 		for _, spec := range roles.All() {
 			c.checkWriters(spec)
 		}
+		c.checkCombined()
 		c.checkRival()
 		c.checkPermissions()
 		c.checkClasses()
@@ -107,6 +110,18 @@ func (in *Installation) knownDrivers() []string {
 		}
 	}
 	return sets.List(drivers)
+}
+
+// checkCombined looks for an Outrigger that never leads, whichever roles the two have.
+func (c checkUp) checkCombined() {
+	theirs := slices.IndexFunc(c.Sidecars, func(s Sidecar) bool { return s.isCombined && s.enabled("leader-election") })
+	ours := slices.IndexFunc(c.Sidecars, func(s Sidecar) bool { return s.Sidecar == diagnose.Outrigger && s.enabled("leader-election") })
+	if theirs >= 0 && ours >= 0 {
+		c.find("BesideCSISidecars",
+			fmt.Sprintf("Outrigger, in %s, stands by for as long as upstream's csi-sidecars, in %s, holds its Lease.",
+				c.Sidecars[ours], c.Sidecars[theirs]),
+			"If an update is rolling, let it finish. Otherwise remove one of the two, and give the other all the roles.")
+	}
 }
 
 func (c checkUp) checkRival() {
@@ -135,7 +150,9 @@ func (c checkUp) checkWriters(spec role.Spec) {
 			"If an update is rolling, let it finish. Otherwise remove upstream's container: `kubectl apply` leaves one that it did not add itself.")
 	}
 
-	writers := slices.DeleteFunc(c.with(spec.Name, ""), func(s Sidecar) bool { return s.enabled("node-deployment") })
+	writers := slices.DeleteFunc(c.with(spec.Name, ""), func(s Sidecar) bool {
+		return s.enabled("node-deployment") || s.enabled(spec.Name+"-node-deployment")
+	})
 	replicas, namespaces := 0, sets.New[string]()
 	for _, l := range c.Leaders(spec.Name, c.Name) {
 		if l.Live {
@@ -160,9 +177,17 @@ func (c checkUp) checkWriters(spec role.Spec) {
 }
 
 func (c checkUp) checkSnapshotCRDs() {
-	if snapshotters := c.with(wellknown.RoleSnapshotter, ""); len(snapshotters) > 0 && c.LacksSnapshotCRDs {
+	snapshotters := c.with(wellknown.RoleSnapshotter, "")
+	switch {
+	case len(snapshotters) == 0:
+	case c.LacksSnapshotCRDs:
 		c.find("SnapshotCRDsMissing", fmt.Sprintf("The snapshot CRDs are not installed, so the snapshotter in %s has no work.", snapshotters[0]),
 			"Install the CRDs and snapshot-controller of kubernetes-csi/external-snapshotter, or turn the snapshotter off.")
+	case c.HasOnlyOldGroups:
+		c.find("GroupCRDsTooOld",
+			"The cluster serves group snapshots only as v1beta1, so Outrigger neither takes nor deletes them. Single snapshots work.",
+			"If you use groups, upgrade the CRDs and snapshot-controller of kubernetes-csi/external-snapshotter to 8.4 or later, "+
+				"and keep upstream's csi-snapshotter until then.")
 	}
 }
 

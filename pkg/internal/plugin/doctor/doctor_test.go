@@ -73,40 +73,49 @@ func TestEachMistakeIsFoundAndItsNeighbourIsNot(t *testing.T) {
 	careful := class("x.io", nil, keys{"csi-outrigger.io/delete-after": "1h"})
 	noRights := func(in *doctor.Installation) { in.ClusterRoles = nil }
 	noCRDs := func(in *doctor.Installation) { in.LacksSnapshotCRDs = true }
+	oldGroups := func(in *doctor.Installation) { in.HasOnlyOldGroups = true }
+	const combined = "csi-sidecars --leader-election --controllers=attacher,resizer"
+	const perNode = "csi-sidecars --controllers=provisioner --provisioner-node-deployment"
 	unreadable := func(in *doctor.Installation) { in.Unread = map[diagnose.Kind]string{doctor.RBAC: "forbidden"} }
 	for name, tc := range map[string]struct {
 		edits []edit
 		want  string
 	}{
-		"two replicas that elect":      {[]edit{pod("a", "p", ours), pod("a", "q", ours)}, ""},
-		"both in one pod":              {[]edit{pod("a", "p", ours, theirs)}, "BothSidecars"},
-		"each with its own role":       {[]edit{pod("a", "p", ours+" --controllers attacher", theirs)}, ""},
-		"stand-ins":                    {[]edit{pod("a", "p", "outrigger-csi-provisioner", "outrigger-csi-attacher")}, ""},
-		"the plain image for each":     {[]edit{pod("a", "p", "outrigger", "outrigger:v1")}, "NoElection"},
-		"another driver's upstream":    {[]edit{class("y.io", nil, nil), pod("a", "p", ours, "d x.io"), pod("a", "q", theirs, "d y.io")}, ""},
-		"told apart by a Lease":        {[]edit{class("y.io", nil, nil), pod("a", "p", ours, theirs), lease("a", "p", 0)}, "BothSidecars"},
-		"one replica without election": {[]edit{pod("a", "p", "outrigger")}, ""},
-		"two":                          {[]edit{pod("a", "p", ours), pod("a", "q", "outrigger --leader-election=false")}, "NoElection"},
-		"one on each node":             {[]edit{pod("a", "p", "outrigger --node-deployment"), pod("a", "q", "outrigger --node-deployment")}, ""},
-		"two namespaces":               {[]edit{pod("a", "p", ours), pod("b", "q", ours)}, "LeasesInTwoNamespaces"},
-		"two that share their Leases":  {[]edit{pod("a", "p", ours), pod("b", "q", ours+" --leader-election-namespace=a")}, ""},
-		"a live Lease elsewhere":       {[]edit{pod("a", "p", ours), lease("b", "h-outrigger-1", 0)}, "LeasesInTwoNamespaces"},
-		"an expired one":               {[]edit{pod("a", "p", ours), lease("b", "h", time.Hour)}, ""},
-		"no permissions":               {[]edit{pod("a", "p", ours), noRights}, "MissingPermission"},
-		"permissions that are unread":  {[]edit{pod("a", "p", ours), noRights, unreadable}, ""},
-		"no journal":                   {[]edit{pod("a", "p", ours+" --journal=off")}, "JournalOff"},
-		"a mistyped key":               {[]edit{class("x.io", keys{"csi-outrigger.io/delete-afer": "1h"}, nil)}, "ClassKeyMistyped"},
-		"a mistyped prefix":            {[]edit{class("x.io", nil, keys{"csi-outriger.io/delete-after": "1h"})}, "ClassKeyMistyped"},
-		"a mistyped key of upstream's": {[]edit{class("x.io", keys{"csi.storage.k8s.io/fstyp": "xfs"}, nil)}, "ClassKeyMistyped"},
-		"a good key":                   {[]edit{pod("a", "p", ours), careful}, ""},
-		"the same under upstream":      {[]edit{lease("a", "h", 0), careful}, "ClassKeyIgnored"},
-		"a directory for each name":    {[]edit{class("x.io", keys{"subDir": "${pvc.metadata.name}"}, nil)}, ""},
-		"a placeholder in a tag":       {[]edit{class("x.io", keys{"tags": "${pvc.metadata.name}"}, nil)}, ""},
-		"a sign without a path":        {[]edit{class("x.io", keys{"pool": "${pvc.metadata.namespace}"}, nil)}, "SharedStorage"},
-		"storage that is reused":       {[]edit{class("x.io", keys{"reuseAccessPoint": "true"}, nil)}, "SharedStorage"},
-		"the same, acknowledged":       {[]edit{class("x.io", keys{"reuseAccessPoint": "true"}, keys{wellknown.ClassRecover: "retain"})}, ""},
-		"no CRDs for a snapshotter":    {[]edit{pod("a", "p", ours+" --controllers=all"), noCRDs}, "SnapshotCRDsMissing"},
-		"no CRDs and no snapshotter":   {[]edit{pod("a", "p", ours), noCRDs}, ""},
+		"two replicas that elect":       {[]edit{pod("a", "p", ours), pod("a", "q", ours)}, ""},
+		"both in one pod":               {[]edit{pod("a", "p", ours, theirs)}, "BothSidecars"},
+		"each with its own role":        {[]edit{pod("a", "p", ours+" --controllers attacher", theirs)}, ""},
+		"stand-ins":                     {[]edit{pod("a", "p", "outrigger-csi-provisioner", "outrigger-csi-attacher")}, ""},
+		"the plain image for each":      {[]edit{pod("a", "p", "outrigger", "outrigger:v1")}, "NoElection"},
+		"another driver's upstream":     {[]edit{class("y.io", nil, nil), pod("a", "p", ours, "d x.io"), pod("a", "q", theirs, "d y.io")}, ""},
+		"told apart by a Lease":         {[]edit{class("y.io", nil, nil), pod("a", "p", ours, theirs), lease("a", "p", 0)}, "BothSidecars"},
+		"one replica without election":  {[]edit{pod("a", "p", "outrigger")}, ""},
+		"two":                           {[]edit{pod("a", "p", ours), pod("a", "q", "outrigger --leader-election=false")}, "NoElection"},
+		"one on each node":              {[]edit{pod("a", "p", "outrigger --node-deployment"), pod("a", "q", "outrigger --node-deployment")}, ""},
+		"two namespaces":                {[]edit{pod("a", "p", ours), pod("b", "q", ours)}, "LeasesInTwoNamespaces"},
+		"two that share their Leases":   {[]edit{pod("a", "p", ours), pod("b", "q", ours+" --leader-election-namespace=a")}, ""},
+		"a live Lease elsewhere":        {[]edit{pod("a", "p", ours), lease("b", "h-outrigger-1", 0)}, "LeasesInTwoNamespaces"},
+		"an expired one":                {[]edit{pod("a", "p", ours), lease("b", "h", time.Hour)}, ""},
+		"no permissions":                {[]edit{pod("a", "p", ours), noRights}, "MissingPermission"},
+		"permissions that are unread":   {[]edit{pod("a", "p", ours), noRights, unreadable}, ""},
+		"no journal":                    {[]edit{pod("a", "p", ours+" --journal=off")}, "JournalOff"},
+		"a mistyped key":                {[]edit{class("x.io", keys{"csi-outrigger.io/delete-afer": "1h"}, nil)}, "ClassKeyMistyped"},
+		"a mistyped prefix":             {[]edit{class("x.io", nil, keys{"csi-outriger.io/delete-after": "1h"})}, "ClassKeyMistyped"},
+		"a mistyped key of upstream's":  {[]edit{class("x.io", keys{"csi.storage.k8s.io/fstyp": "xfs"}, nil)}, "ClassKeyMistyped"},
+		"a good key":                    {[]edit{pod("a", "p", ours), careful}, ""},
+		"the same under upstream":       {[]edit{lease("a", "h", 0), careful}, "ClassKeyIgnored"},
+		"a directory for each name":     {[]edit{class("x.io", keys{"subDir": "${pvc.metadata.name}"}, nil)}, ""},
+		"a placeholder in a tag":        {[]edit{class("x.io", keys{"tags": "${pvc.metadata.name}"}, nil)}, ""},
+		"a sign without a path":         {[]edit{class("x.io", keys{"pool": "${pvc.metadata.namespace}"}, nil)}, "SharedStorage"},
+		"storage that is reused":        {[]edit{class("x.io", keys{"reuseAccessPoint": "true"}, nil)}, "SharedStorage"},
+		"the same, acknowledged":        {[]edit{class("x.io", keys{"reuseAccessPoint": "true"}, keys{wellknown.ClassRecover: "retain"})}, ""},
+		"no CRDs for a snapshotter":     {[]edit{pod("a", "p", ours+" --controllers=all"), noCRDs}, "SnapshotCRDsMissing"},
+		"groups as v1beta1":             {[]edit{pod("a", "p", ours+" --controllers=all"), oldGroups}, "GroupCRDsTooOld"},
+		"the same with no snapshotter":  {[]edit{pod("a", "p", ours), oldGroups}, ""},
+		"csi-sidecars alone":            {[]edit{pod("a", "p", combined), pod("a", "q", combined)}, ""},
+		"csi-sidecars on each node":     {[]edit{pod("a", "p", perNode), pod("a", "q", perNode)}, ""},
+		"csi-sidecars beside Outrigger": {[]edit{pod("a", "p", combined, ours)}, "BothSidecars BesideCSISidecars"},
+		"the same with other roles":     {[]edit{pod("a", "p", combined, ours+" --controllers=provisioner")}, "BesideCSISidecars"},
+		"no CRDs and no snapshotter":    {[]edit{pod("a", "p", ours), noCRDs}, ""},
 	} {
 		report, err := doctor.Check(installation(tc.edits), "x.io")
 		if err != nil {

@@ -33,6 +33,8 @@ type Sidecar struct {
 	// home is the namespace that the process takes for its own.
 	home  string
 	words []string
+	// isCombined says that it is upstream's csi-sidecars.
+	isCombined bool
 }
 
 func (s Sidecar) String() string { return "container " + s.Container + " of " + s.Workload }
@@ -127,6 +129,9 @@ func readSidecar(c corev1.Container, namespace string) Sidecar {
 	}
 	container := sidecars.Container{Name: c.Name, Image: c.Image, Words: s.words}
 	names := []string{container.Upstream()}
+	if container.IsCombined() {
+		s.isCombined, names = true, strings.Split(strings.ReplaceAll(s.flag("controllers"), " ", ""), ",")
+	}
 	if container.IsOutrigger() {
 		program := container.StandsInFor()
 		if len(c.Command) > 0 {

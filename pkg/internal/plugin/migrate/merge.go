@@ -167,8 +167,8 @@ func (m *plan) name(taken []string) string {
 		return m.from[0].name
 	}
 	base := "outrigger"
-	if len(m.from) == 1 {
-		base += "-" + m.from[0].role.Name
+	if len(m.from) == 1 && len(m.from[0].roles) == 1 {
+		base += "-" + m.from[0].roles[0]
 	}
 	name := base
 	for i := 2; slices.Contains(taken, name); i++ {

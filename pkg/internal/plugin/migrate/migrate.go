@@ -164,7 +164,15 @@ func (w *workload) replaceSidecars(file *manifest.File, image string) error {
 		if err != nil {
 			return err
 		}
-		for _, plan := range w.group(list, found) {
+		combined, err := w.readAllCombined(file, list)
+		if err != nil {
+			return err
+		}
+		plans := w.group(list, found)
+		for _, s := range combined {
+			plans, found = append(plans, single(s)), append(found, s)
+		}
+		for _, plan := range plans {
 			name := plan.name(names)
 			names = append(names, name)
 			if err := w.replace(file, field, plan, name, image); err != nil {

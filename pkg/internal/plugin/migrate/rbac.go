@@ -62,7 +62,7 @@ func (x *access) wanted(w *workload) map[string][]rbacv1.PolicyRule {
 	// The longer of two rules for one name comes first, so that the shorter is left out.
 	var reads []func()
 	for _, s := range slices.DeleteFunc(slices.Clone(w.replaced), (*sidecar).isLiveness) {
-		for _, p := range roles.All().Permissions(s.role) {
+		for _, p := range s.permissions() {
 			namespace, applies := s.placeOf(p)
 			if !applies {
 				continue
@@ -82,6 +82,14 @@ func (x *access) wanted(w *workload) map[string][]rbacv1.PolicyRule {
 		add()
 	}
 	return rules
+}
+
+func (s *sidecar) permissions() (all []role.Permission) {
+	for _, name := range s.controllers() {
+		spec, _ := roles.All().Named(name)
+		all = append(all, roles.All().Permissions(spec)...)
+	}
+	return all
 }
 
 // placeOf returns the namespace of a permission, if a migration has to add it.
@@ -258,7 +266,8 @@ func Permissions(account string, opts Options) ([]byte, error) {
 	w := &workload{object: object{node: pod}, pod: pod, home: opts.Namespace}
 	for _, name := range choice {
 		spec, _ := foldable().Named(name)
-		w.replaced = append(w.replaced, &sidecar{role: spec, home: w.home, args: arguments{{name: "leader-election", value: "true"}}})
+		elects := arguments{{name: "leader-election", value: "true"}}
+		w.replaced = append(w.replaced, &sidecar{role: spec, roles: []string{name}, home: w.home, args: elects})
 	}
 	access := newAccess(nil, opts)
 	if err := access.grant(w); err != nil {

@@ -109,7 +109,7 @@ func (s *sidecar) takeCommand() ([]*yaml.Node, error) {
 		return line, nil
 	}
 	program := path.Base(line[0].Value)
-	isUpstream := program == s.role.Name || sidecars.Named(program) != ""
+	isUpstream := program == s.role.Name || program == combinedProgram || sidecars.Named(program) != ""
 	if !isUpstream || strings.HasSuffix(program, ".sh") {
 		return nil, fmt.Errorf("its command runs %q, which Outrigger's image does not have; start the sidecar directly, with its flags in args",
 			line[0].Value)

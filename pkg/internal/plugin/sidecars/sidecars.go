@@ -18,6 +18,7 @@ var (
 	anyRole      = strings.Join(roles.All().Names(role.HasUpstream), "|")
 	upstreamName = regexp.MustCompile(`(?:^|[-_.])(?:csi|external)[-_](` + anyRole + `)(?:$|[-_.])`)
 	livenessName = regexp.MustCompile(`(?:^|[-_.])liveness-?probe(?:$|[-_.])`)
+	combinedName = regexp.MustCompile(`(?:^|[-_.])csi-sidecars(?:$|[-_.])`)
 	releaseInTag = regexp.MustCompile(`(?:^|[-_])v?(\d+)\.(\d+)\.\d`)
 )
 
@@ -62,6 +63,13 @@ func (c Container) Upstream() string {
 		name = Named("csi-" + c.Name)
 	}
 	return name
+}
+
+// IsCombined reports whether the container is upstream's csi-sidecars, which runs several controllers.
+func (c Container) IsCombined() bool {
+	repository, tag := c.repositoryAndTag()
+	isNamed := combinedName.MatchString(repository) || combinedName.MatchString(tag) || combinedName.MatchString(c.Name)
+	return isNamed && c.mentions("-controllers") && !c.IsOutrigger()
 }
 
 // IsOutrigger goes by the image, or by what a migration writes.

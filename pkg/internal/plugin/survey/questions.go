@@ -7,6 +7,7 @@ import (
 	"strings"
 	"time"
 
+	groupv1 "github.com/kubernetes-csi/external-snapshotter/client/v8/apis/volumegroupsnapshot/v1"
 	snapshotv1 "github.com/kubernetes-csi/external-snapshotter/client/v8/apis/volumesnapshot/v1"
 	appsv1 "k8s.io/api/apps/v1"
 	corev1 "k8s.io/api/core/v1"
@@ -224,7 +225,13 @@ func (s *Survey) Installation(ctx context.Context) (*doctor.Installation, error)
 	s.readLeases(ctx)
 	var classes []snapshotv1.VolumeSnapshotClass
 	in.LacksSnapshotCRDs = !read(ctx, s, snapshotClasses, &classes, s.snapshots.VolumeSnapshotClasses().List, "")
+	in.HasOnlyOldGroups = s.servesGroupsAs("v1beta1") && !s.servesGroupsAs("v1beta2") && !s.servesGroupsAs("v1")
 	return in, s.err
+}
+
+func (s *Survey) servesGroupsAs(version string) bool {
+	_, err := s.client.Discovery().ServerResourcesForGroupVersion(groupv1.GroupName + "/" + version)
+	return err == nil
 }
 
 // readSidecarPods keeps few of a large cluster's pods.

@@ -33,7 +33,7 @@ func intended() map[string]string {
 			`absent => "SCENARIO/\S+"$`,
 		"an attachment records its own UID": `: attachment\.metadata\.annotations\.csi-outrigger\.io/attachment-uid: ` +
 			`absent => "\S+"$`,
-		"a detach gives its reason": `: \w*[uU]npublish\w*\.reason: absent => "NODE_CLEANUP_SUCCEEDED"$`,
+		"a detach gives its reason": `: ControllerUnpublishVolume \d+\.reason: absent => "NODE_CLEANUP_SUCCEEDED"$`,
 		"an attachError says more": `: attachment\.status\.attachError\.message: "CSI does not support .*" => ` +
 			`".+: CSI does not support .*"$`,
 	}

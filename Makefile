@@ -16,12 +16,12 @@ RELEASE_ENV = VERSION=$(VERSION) REGISTRY=$(REGISTRY) DOWNLOADS=$(DOWNLOADS) ONL
 	SOURCE_DATE_EPOCH=$$(git log -1 --format=%ct)
 # With the tag that the sidecar is built with, nothing is compiled twice.
 TEST = go test -vet=off -tags grpcnotrace
-TAGS = grpcnotrace,node,peer,release
+TAGS = grpcnotrace,drivers,node,peer,release
 GENERATED = deploy docs/flags.md docs/values.md docs/permissions.md go.mod go.sum test/internal/harness/roles.json \
 	charts/outrigger/values.yaml charts/outrigger/values.schema.json charts/outrigger/templates/_roles.tpl
 
-.PHONY: help build image demo cluster test test-unit test-e2e test-race test-peer test-node test-versions test-release \
-	release publish chaos bench fuzz lint generate drift
+.PHONY: help build image demo cluster test test-unit test-e2e test-race test-peer test-drivers test-node \
+	test-versions test-release release publish chaos bench fuzz lint vulncheck generate drift
 
 help: ## List the targets
 	@awk -F':.*## ' '/^[a-z0-9-]+:.*## / {printf "  %-14s %s\n", $$1, $$2}' Makefile
@@ -56,6 +56,9 @@ test-race: ## Run the unit tests, the scenarios and the chaos runs with the race
 test-peer: ## Compare and mix with upstream's binaries in PEER_BIN
 	go test -vet=off -count=1 -tags grpcnotrace,peer -timeout 20m -p 1 ./test/peer ./test/plugin
 	OUTRIGGER_SNAPSHOT_CONTROLLER=peer $(TEST) -count=1 ./test/snapshots
+
+test-drivers: ## Run ceph-csi and democratic-csi, beside upstream: CEPH_CSI, DEMOCRATIC_CSI, DEMOCRATIC_CSI_CHARTS, PEER_BIN
+	go test -vet=off -count=1 -tags grpcnotrace,drivers -v -timeout 60m ./test/drivers
 
 test-node: ## Install the chart on a real kubelet (root only)
 	$(MAKE) release VERSION=v0.0.0-rc.0 REGISTRY=localhost ONLY_AMD64=$$(test $$(go env GOARCH) = amd64 && echo true || echo false)

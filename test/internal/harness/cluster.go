@@ -49,8 +49,8 @@ type Options struct {
 	// Relayed are the resources that reach etcd through a relay, for [Scenario.StallEtcdWatch].
 	// Each is a group and a resource, such as "/persistentvolumes" or "storage.k8s.io/volumeattachments".
 	Relayed []string
-	// APIServerArgs and ControllerManagerArgs come last on the command lines.
-	APIServerArgs, ControllerManagerArgs []string
+	// APIServerArgs, ControllerManagerArgs and SnapshotControllerArgs come last on the command lines.
+	APIServerArgs, ControllerManagerArgs, SnapshotControllerArgs []string
 }
 
 // Cluster is a running control plane.
@@ -65,13 +65,13 @@ type Cluster struct {
 	// AuditLog is the audit log's path, under Options.Audit.
 	AuditLog string
 
-	etcd          string                      // its address
-	relays        map[string]*proxy.EtcdRelay // by resource, without its group
-	removeDir     func()
-	scenarios     atomic.Int64
-	builds        sync.Map
-	snapshotCRDs  sync.Once
-	peerSnapshots bool
+	etcd         string                      // its address
+	relays       map[string]*proxy.EtcdRelay // by resource, without its group
+	removeDir    func()
+	scenarios    atomic.Int64
+	builds       sync.Map
+	snapshotCRDs sync.Once
+	options      Options
 
 	mu        sync.Mutex
 	processes []*Process
@@ -88,7 +88,7 @@ func Start(ctx context.Context, o Options) (*Cluster, error) {
 	if err != nil {
 		return nil, fmt.Errorf("create the control plane's directory: %w", err)
 	}
-	c := &Cluster{Dir: dir, removeDir: removeDir, peerSnapshots: o.PeerSnapshots}
+	c := &Cluster{Dir: dir, removeDir: removeDir, options: o}
 	if err := c.start(ctx, o); err != nil {
 		c.Stop()
 		return nil, fmt.Errorf("start the control plane: %w", err)

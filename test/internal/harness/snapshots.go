@@ -70,16 +70,16 @@ func (s *Scenario) InstallSnapshotCRDs() {
 			path, err := Peer("snapshot-controller")
 			s.Must(err)
 			// Other scenarios play the controller's part for groups themselves.
-			groups := fmt.Sprint("--feature-gates=CSIVolumeGroupSnapshot=", s.Cluster.peerSnapshots)
-			_, err = s.Cluster.Daemon(s.Ctx, path, "--kubeconfig="+s.Cluster.Kubeconfig, "--kube-api-qps=1000", "--kube-api-burst=2000",
-				"--retry-interval-start=100ms", "--retry-interval-max=1s", groups)
+			groups := fmt.Sprint("--feature-gates=CSIVolumeGroupSnapshot=", s.Cluster.options.PeerSnapshots)
+			args := FastRetry("--kubeconfig="+s.Cluster.Kubeconfig, "--kube-api-qps=1000", "--kube-api-burst=2000", groups)
+			_, err = s.Cluster.Daemon(s.Ctx, path, append(args, s.Cluster.options.SnapshotControllerArgs...)...)
 			s.Must(err)
 		}
 	})
 }
 
 func (s *Scenario) usesPeerController() bool {
-	return s.Cluster.peerSnapshots || os.Getenv("OUTRIGGER_SNAPSHOT_CONTROLLER") == "peer"
+	return s.Cluster.options.PeerSnapshots || os.Getenv("OUTRIGGER_SNAPSHOT_CONTROLLER") == "peer"
 }
 
 // RunSnapshotController installs the CRDs, and serves the VolumeSnapshots in the scenario's namespace.

@@ -81,11 +81,14 @@ test-release: release ## Build a release twice, compare the two, and install fro
 	cmp dist/checksums.txt bin/checksums.txt
 	$(RELEASE_ENV) go test -vet=off -count=1 -tags release -timeout 20m ./test/release
 
-publish: ## Push the release in dist/, with skopeo and gh: VERSION, REGISTRY
+publish: ## Push and sign the release in dist/, with skopeo, cosign and gh: VERSION, REGISTRY
 	for archive in dist/*_$(VERSION).oci.tar; do \
-		skopeo copy --all oci-archive:$$archive docker://$(REGISTRY)/$$(basename $$archive _$(VERSION).oci.tar):$(VERSION) || exit; \
+		image=$(REGISTRY)/$$(basename $$archive _$(VERSION).oci.tar); \
+		skopeo copy --all --digestfile dist/digest oci-archive:$$archive docker://$$image:$(VERSION) && \
+		cosign sign --yes $$image@$$(cat dist/digest) || exit; \
 	done
-	cd dist && gh release create $(VERSION) --verify-tag --generate-notes checksums.txt $$(cut -c67- checksums.txt)
+	cd dist && cosign sign-blob --yes --bundle checksums.txt.bundle checksums.txt
+	cd dist && gh release create $(VERSION) --verify-tag --generate-notes checksums.txt checksums.txt.bundle $$(cut -c67- checksums.txt)
 
 chaos: ## Random lifecycles under faults: SEED, LIFECYCLES, KILLS, ARGS
 	go run ./test/chaos -seed $(SEED) -lifecycles $(LIFECYCLES) -kills $(KILLS) $(ARGS)
@@ -100,6 +103,9 @@ fuzz: ## Fuzz the journal's decoder and the template parser
 lint: ## Run go vet and golangci-lint on all code
 	nice -n 19 go vet -tags $(TAGS) ./...
 	$(WITH_TOOLS) nice -n 19 golangci-lint run --build-tags $(TAGS) --timeout 15m
+
+vulncheck: ## Look for published vulnerabilities in what the programs call; it needs Go's online database
+	go run golang.org/x/vuln/cmd/govulncheck@v1.10.0 -tags grpcnotrace ./cmd/...
 
 generate: ## Rewrite deploy/ and the generated tables
 	go mod tidy

@@ -3,6 +3,9 @@ on:
   push:
     branches: [main]
   pull_request:
+  # Vulnerabilities are published while nothing changes here.
+  schedule:
+    - cron: "17 5 * * 1"
 permissions:
   contents: read
 jobs:
@@ -11,10 +14,11 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        targets: [test, test-race, lint drift, test-versions]
+        targets: [test, test-race, lint drift, test-versions, vulncheck]
     steps:
       - uses: actions/checkout@v5
       - uses: actions/setup-go@v6
         with:
-          go-version-file: go.mod
+          go-version: "1.26"
+          check-latest: true
       - run: make ${{ matrix.targets }}

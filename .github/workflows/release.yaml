@@ -5,6 +5,7 @@ on:
 permissions:
   contents: write
   packages: write
+  id-token: write # cosign signs as this workflow
 jobs:
   release:
     runs-on: ubuntu-latest
@@ -15,11 +16,14 @@ jobs:
       - uses: actions/checkout@v5
       - uses: actions/setup-go@v6
         with:
-          go-version-file: go.mod
+          # The newest patch, not the oldest that go.mod allows.
+          go-version: "1.26"
+          check-latest: true
+      - uses: sigstore/cosign-installer@v3
       - uses: docker/login-action@v3
         with:
           registry: ghcr.io
           username: ${{ github.actor }}
           password: ${{ github.token }}
-      - run: make test-release
+      - run: make vulncheck test-release
       - run: make publish

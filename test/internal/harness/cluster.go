@@ -10,13 +10,13 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"regexp"
 	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
 
+	storagev1 "k8s.io/api/storage/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/util/wait"
@@ -254,19 +254,28 @@ func (c *Cluster) startControllerManager(ctx context.Context, o Options) error {
 	if o.Workloads {
 		controllers += ",deployment,replicaset,statefulset,daemonset,root-ca-cert-publisher"
 	}
+	// The attach-detach controller deletes the attachments without a pod that it finds when it starts, and never
+	// later: so no test may make one before. It tells that it has looked by complaining of one whose PV is missing.
+	const name = "start-marker"
+	attachments := c.Client.StorageV1().VolumeAttachments()
+	marker := &storagev1.VolumeAttachment{ObjectMeta: metav1.ObjectMeta{Name: name}, Spec: storagev1.VolumeAttachmentSpec{
+		Attacher: name, NodeName: name, Source: storagev1.VolumeAttachmentSource{PersistentVolumeName: new(name)},
+	}}
+	if _, err := attachments.Create(ctx, marker, metav1.CreateOptions{}); err != nil {
+		return err
+	}
 	manager, err := c.StartControllers(ctx, o, controllers)
 	if err != nil {
 		return err
 	}
-	// The attach-detach controller deletes the attachments without a pod that it finds when it
-	// starts, and never later: so no test may make one before. Only its log tells when that is.
-	synced := regexp.MustCompile(`Caches are synced.*attach.detach`)
 	return c.await(ctx, "kube-controller-manager", func(ctx context.Context) error {
-		if !synced.MatchString(manager.Log()) {
+		if !strings.Contains(manager.Log(), name) {
 			return errors.New("the attach-detach controller has not started")
 		}
-		_, err := c.Client.CoreV1().ServiceAccounts(metav1.NamespaceDefault).Get(ctx, "default", metav1.GetOptions{})
-		return err
+		if _, err := c.Client.CoreV1().ServiceAccounts(metav1.NamespaceDefault).Get(ctx, "default", metav1.GetOptions{}); err != nil {
+			return err
+		}
+		return attachments.Delete(ctx, name, metav1.DeleteOptions{})
 	})
 }
 

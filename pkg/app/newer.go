@@ -5,7 +5,6 @@ import (
 	"maps"
 	"regexp"
 	"slices"
-	"strconv"
 	"strings"
 
 	"github.com/agnivade/levenshtein"
@@ -53,9 +52,8 @@ func (o *options) refuseUnknown(what, likely string) error {
 
 // mayIgnoreFlag refuses any other flag that is on, since that could limit which volumes are the sidecar's.
 func mayIgnoreFlag(name, value string, known []string) bool {
-	isOn, err := strconv.ParseBool(value)
-	isOff := err == nil && !isOn
-	return !isSlip(name, known) && (onlyTunes.MatchString(name) || isOff && !mayGuardData.MatchString(name))
+	isHarmless := onlyTunes.MatchString(name) || value == "false"
+	return isHarmless && !mayGuardData.MatchString(name) && !isSlip(name, known)
 }
 
 // mayIgnoreGate holds because without a gate's feature, the stand-in acts as the release before it.

@@ -11,7 +11,9 @@ import (
 func TestAStandInIgnoresOnlyTheNewerFlagsAndGatesThatAreSafe(t *testing.T) {
 	for line, isIgnored := range map[string]bool{
 		"--cloning-timeout=1m":                     true,
-		"--deletion-timeout 1m":                    true,
+		"--retention-interval=72h":                 false,
+		"--shard-index=0":                          false,
+		"--ranking-timeout 1m":                     true,
 		"-sweeper_threads=3":                       true,
 		"--tracing-enabled":                        true,
 		"--enable-ranking=false":                   true,

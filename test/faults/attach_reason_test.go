@@ -28,6 +28,12 @@ func TestADetachTellsTheDriverWhatIsKnownOfTheMounts(t *testing.T) {
 		"unmounted before it fell silent":  {func(s *harness.Scenario, v attachedVolume) { unmounted(s, v); silent(s, v) }, "UNKNOWN"},
 		"wanted by the node, not attached": {onlyWanted, "UNKNOWN"},
 		"the node is deleted":              {func(s *harness.Scenario, v attachedVolume) { s.Delete(v.node) }, "UNKNOWN"},
+		"a new machine has not registered the driver": {
+			func(s *harness.Scenario, v attachedVolume) {
+				remove(s, s.NewCSINode(v.node))
+				unmounted(s, v)
+			}, "UNKNOWN",
+		},
 		"forced": {
 			func(s *harness.Scenario, v attachedVolume) { s.Annotate(v.va, wellknown.AnnForceDetach, "true") }, "NODE_CLEANUP_TIMEOUT",
 		},
@@ -40,9 +46,10 @@ func TestADetachTellsTheDriverWhatIsKnownOfTheMounts(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			s := cluster.Scenario(t, publishing())
-			s.StartSidecar()
+			sidecar := s.StartSidecar(quick()...)
 			v := attachForPod(s)
 			tc.before(s, v)
+			sidecar.Restart() // so that its caches have it all
 			remove(s, v.va)
 			requests := testdriver.Requests[*csi.ControllerUnpublishVolumeRequest](s.Driver)
 			if len(requests) != 1 || requests[0].Reason.String() != tc.reason {

@@ -146,6 +146,7 @@ func (s *Set) acquire(ctx context.Context, role Role) (_ *coordinationv1.Lease, 
 			s.awaitVacancy(ctx, role.Lease, lease, taken)
 		case err == nil && combinedTaken > 0:
 			c.sawHolder(s.renewals.Get(role.Combined).holder + " of " + role.Combined)
+			c.sawCombined = true
 			s.awaitVacancy(ctx, role.Combined, combined, combinedTaken)
 		case s.cfg.DriverDown() > 0:
 			c.freeSince = time.Time{}
@@ -158,7 +159,7 @@ func (s *Set) acquire(ctx context.Context, role Role) (_ *coordinationv1.Lease, 
 		default:
 			at = time.Now()
 			noLeaderSince = c.noLeaderSince(lease, combined, at)
-			lease, err = s.take(ctx, role, lease, versionOf(combined))
+			lease, err = s.take(ctx, role, lease, combinedState{versionOf(combined), c.sawCombined})
 			if err == nil {
 				return lease, at, noLeaderSince
 			}
@@ -174,6 +175,7 @@ type candidate struct {
 	observed              vacancy
 	lastHolder, lastError string
 	freeSince             time.Time
+	sawCombined           bool
 }
 
 func (c *candidate) sawHolder(holder string) {
@@ -282,11 +284,11 @@ func (s *Set) belongsElsewhere(ctx context.Context, role Role) bool {
 	return false
 }
 
-func (s *Set) take(ctx context.Context, role Role, old *coordinationv1.Lease, combined string) (*coordinationv1.Lease, error) {
+func (s *Set) take(ctx context.Context, role Role, old *coordinationv1.Lease, combined combinedState) (*coordinationv1.Lease, error) {
 	ctx, cancel := context.WithTimeout(ctx, s.cfg.RenewDeadline)
 	defer cancel()
 	lease := &coordinationv1.Lease{ObjectMeta: metav1.ObjectMeta{Name: role.Lease}}
-	n := note{Holder: s.cfg.Identity, Journaled: role.Journaled, Combined: combined}
+	n := note{Holder: s.cfg.Identity, Journaled: role.Journaled, Combined: combined.version}
 	for _, role := range s.cfg.Roles {
 		n.Roles = append(n.Roles, role.Name)
 	}
@@ -294,7 +296,7 @@ func (s *Set) take(ctx context.Context, role Role, old *coordinationv1.Lease, co
 		lease = old.DeepCopy()
 		n.Transitions = ptr.Deref(old.Spec.LeaseTransitions, 0)
 		last := noteOf(old)
-		combinedHasLed := last.Combined != combined
+		combinedHasLed := combined.wasHeld || last.Combined != combined.version
 		if holder(old) != s.cfg.Identity || combinedHasLed {
 			n.Transitions++
 		}

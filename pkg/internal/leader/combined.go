@@ -16,6 +16,12 @@ import (
 // Upstream's csi-sidecars elects all its controllers on one Lease, and ignores the roles' own after its first start.
 // So only Outrigger can keep the two apart.
 
+// combinedState is what a candidate knows of that Lease when it takes a role's own.
+type combinedState struct {
+	version string
+	wasHeld bool
+}
+
 // readCombined returns that Lease, or nil, and how long it is still taken. Own is the role's Lease, or nil.
 func (s *Set) readCombined(ctx context.Context, role Role, own *coordinationv1.Lease) (*coordinationv1.Lease, time.Duration, error) {
 	if role.Combined == "" {
@@ -23,7 +29,9 @@ func (s *Set) readCombined(ctx context.Context, role Role, own *coordinationv1.L
 	}
 	combined, taken, err := s.read(ctx, role.Combined)
 	if apierrors.IsForbidden(err) {
-		return nil, 0, nil // a rule that names the Leases must not keep a role from running
+		// A rule that names the Leases must not keep a role from running.
+		klog.FromContext(ctx).Info("Cannot tell whether upstream's csi-sidecars leads; allow get on its Lease", "itsLease", role.Combined)
+		return nil, 0, nil
 	}
 	if hasRunOut := own != nil && combined != nil && noteOf(own).Combined == versionOf(combined); hasRunOut {
 		return combined, 0, nil
@@ -31,8 +39,8 @@ func (s *Set) readCombined(ctx context.Context, role Role, own *coordinationv1.L
 	return combined, taken, err
 }
 
-// yieldToCombined calls resign once csi-sidecars holds its Lease in another version than the one that was free.
-func (s *Set) yieldToCombined(ctx context.Context, role Role, free string, resign func()) {
+// yieldToCombined ends a term once csi-sidecars holds its Lease in another version than the one that was free.
+func (s *Set) yieldToCombined(ctx context.Context, role Role, free string, h *Holder) {
 	isTaken := func(lease *coordinationv1.Lease) bool {
 		return lease != nil && holder(lease) != "" && versionOf(lease) != free
 	}
@@ -49,9 +57,17 @@ func (s *Set) yieldToCombined(ctx context.Context, role Role, free string, resig
 			}
 		}
 		klog.FromContext(ctx).Info("Giving up the Lease, since upstream's csi-sidecars leads this driver", "itsLease", role.Combined)
-		resign()
+		h.noteCombined()
+		h.Resign()
 		return
 	}
+}
+
+// noteCombined makes the Lease show that csi-sidecars has led, even if its own Lease is deleted later.
+func (h *Holder) noteCombined() {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.note.Combined = "seen held"
 }
 
 // watchFor reports whether a Lease met a condition before its watch ended.

@@ -75,3 +75,34 @@ func TestAnAbandonedCombinedLeaseIsWaitedForOnlyOnce(t *testing.T) {
 		}
 	})
 }
+
+func TestATermOfCSISidecarsCountsThoughItsLeaseIsDeleted(t *testing.T) {
+	for name, wasLeading := range map[string]bool{"a leader gave way": true, "a new replica stood by": false} {
+		synctest.Test(t, func(t *testing.T) {
+			s := newServer()
+			first := s.start(t, "a")
+			time.Sleep(time.Second)
+			if wasLeading {
+				s.renewCombined(t, "upstream")
+				time.Sleep(2 * time.Second)
+			}
+			first.stop()
+			s.renewCombined(t, "upstream")
+			var second *replica
+			if !wasLeading {
+				second = s.start(t, "b")
+				time.Sleep(time.Second)
+			}
+			s.mu.Lock()
+			delete(s.leases, "combined")
+			s.mu.Unlock()
+			if wasLeading {
+				second = s.start(t, "b")
+			}
+			time.Sleep(20 * time.Second)
+			if term := second.terms.Get("provisioner"); term == nil || term.Since != term.Transitions {
+				t.Errorf("%s: term %+v, want the first of a new run", name, term)
+			}
+		})
+	}
+}

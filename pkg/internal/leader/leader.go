@@ -202,7 +202,7 @@ func (s *Set) hold(ctx context.Context, role Role, lease *coordinationv1.Lease, 
 			klog.FromContext(ctx).Error(err, "Lost the Lease; standing by", "lease", role.Lease)
 		}
 	})
-	renewing.Go(func() { s.yieldToCombined(leaseCtx, role, n.Combined, resign) })
+	renewing.Go(func() { s.yieldToCombined(leaseCtx, role, n.Combined, h) })
 	serve(stop, leaseCtx, role, term)
 	lose()
 	renewing.Wait()

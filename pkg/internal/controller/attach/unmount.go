@@ -117,8 +117,9 @@ func (s *detacher) checkUnmounted(ctx context.Context, d *detachment) (proceed b
 	if u.inUse && u.forced {
 		logger.Info("Detaching by force", "node", va.Spec.NodeName)
 	}
-	// Under another ID, the node's status may be that of another machine.
-	if !u.otherID {
+	// Otherwise the node's status may be that of another machine.
+	hasSameID := cachedNodeID(s.cluster, va.Spec.NodeName) == d.nodeID
+	if hasSameID && (machine == "" || node != nil && node.Status.NodeInfo.SystemUUID == machine) {
 		d.reason = reasonFor(s.cluster.Scope, node, d.handle)
 	}
 	return true, nil

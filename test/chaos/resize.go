@@ -8,6 +8,8 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/utils/ptr"
+
+	"github.com/csi-outrigger/outrigger/test/internal/harness"
 )
 
 const (
@@ -21,6 +23,7 @@ const (
 // resize may grow the claim, change its attributes class, or do both in one edit. It does not always wait for the result.
 func (l *life) resize() error {
 	grows, changes, waits := l.chance(0.12), l.chance(0.08), l.chance(0.7)
+	changes = changes && harness.HasAttributesClasses()
 	if !grows && !changes {
 		return nil
 	}

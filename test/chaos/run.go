@@ -121,7 +121,9 @@ func setUp(t harness.T, c *harness.Cluster, cfg config) *world {
 		noHabit: habit{name: "none"}.create(s), changing: s.Class("changing", harness.Param(paramEdition, "0")),
 		claims: s.WatchClaims(), pvs: s.WatchPVs(), attachments: s.WatchAttachments(), nodeStates: s.WatchNodes(),
 	}
-	s.AttributesClass(tier)
+	if harness.HasAttributesClasses() {
+		s.AttributesClass(tier)
+	}
 	s.RunSnapshotController()
 	w.snapshotClass, w.snapshots = s.SnapshotClass("daily"), s.WatchSnapshots()
 	w.snapshotClient = s.SnapshotClient().VolumeSnapshots(s.Namespace)

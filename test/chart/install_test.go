@@ -113,6 +113,7 @@ func secretIn(namespace string) func(*storagev1.StorageClass) {
 }
 
 func TestTheDefaultsRunALifecycle(t *testing.T) {
+	harness.NeedsAttributesClasses(t)
 	s := cluster.Scenario(t, harness.Setup{Capabilities: testdriver.CapAll})
 	node := s.Node("n", "a")
 	r := installAndRun(s, node, "{}")

@@ -98,7 +98,9 @@ func TestAFailedPublishIsShownEverywhereAndClearedOnSuccess(t *testing.T) {
 	fault := failCalls(s, testdriver.Publish, codes.ResourceExhausted, "no free slot")
 	va := s.Attachment(pv, node)
 	waitAttachError(s, va, "no free slot")
-	expectSame(s, "the error's code", new(int32(codes.ResourceExhausted)), va.Status.AttachError.ErrorCode)
+	if storesCodes := harness.Since("1.33"); storesCodes {
+		expectSame(s, "the error's code", new(int32(codes.ResourceExhausted)), va.Status.AttachError.ErrorCode)
+	}
 	expectSame(s, "attached", false, va.Status.Attached)
 	for _, o := range []harness.Object{claim, pv, va} {
 		expectFailureMessage(s, waitWarning(s, o, wellknown.ReasonAttachFailed, node.Name), "no free slot")

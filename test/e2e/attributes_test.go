@@ -25,6 +25,7 @@ func withAttributes(class *storagev1.VolumeAttributesClass) claimEdit {
 }
 
 func TestAnAttributesClassSuppliesMutableParametersOnceItExists(t *testing.T) {
+	harness.NeedsAttributesClasses(t)
 	s := cluster.Scenario(t, offering(testdriver.CapModify))
 	s.StartSidecar(neverRetry()...)
 	class, gold, foreign := s.Class("fast"), attributesClass(s, "gold", s.DriverName), attributesClass(s, "foreign", "other.csi.test")
@@ -39,6 +40,7 @@ func TestAnAttributesClassSuppliesMutableParametersOnceItExists(t *testing.T) {
 }
 
 func TestAnAttributesClassThatCannotBeAppliedIsRefused(t *testing.T) {
+	harness.NeedsAttributesClasses(t)
 	for words, c := range map[string]struct {
 		offers testdriver.Capability
 		rights harness.RBAC
@@ -58,6 +60,7 @@ func TestAnAttributesClassThatCannotBeAppliedIsRefused(t *testing.T) {
 }
 
 func TestWithItsGateOffAnAttributesClassIsNotSent(t *testing.T) {
+	harness.NeedsAttributesClasses(t)
 	s := cluster.Scenario(t, offering(testdriver.CapModify))
 	s.StartSidecar("--feature-gates=VolumeAttributesClass=false")
 	gold := attributesClass(s, "gold", s.DriverName)
@@ -67,10 +70,12 @@ func TestWithItsGateOffAnAttributesClassIsNotSent(t *testing.T) {
 }
 
 func TestAnAttributesClassOnAClusterThatDoesNotServeV1(t *testing.T) {
+	harness.NeedsBefore(t, "1.37", "VolumeAttributesClasses in v1beta1")
 	t.Parallel()
-	older, err := harness.Start(t.Context(), harness.Options{NoCollectors: true, APIServerArgs: []string{
-		"--runtime-config=storage.k8s.io/v1/volumeattributesclasses=false,storage.k8s.io/v1beta1=true",
-	}})
+	gate := []string{"--feature-gates=VolumeAttributesClass=true"}
+	onlyBeta := "--runtime-config=storage.k8s.io/v1/volumeattributesclasses=false,storage.k8s.io/v1beta1=true"
+	options := harness.Options{NoCollectors: true, APIServerArgs: append(gate, onlyBeta), ControllerManagerArgs: gate}
+	older, err := harness.Start(t.Context(), options)
 	if err != nil {
 		t.Fatal(err)
 	}

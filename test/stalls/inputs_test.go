@@ -231,6 +231,7 @@ func (b *bed) pending(c *claim, mend func()) trouble {
 
 // attributes makes the VolumeAttributesClass gold, in place of any other of that name.
 func (b *bed) attributes(tier string) {
+	harness.NeedsAttributesClasses(b.T)
 	class := &storagev1.VolumeAttributesClass{ObjectMeta: metav1.ObjectMeta{Name: b.Name("gold")}}
 	if b.Get(class) {
 		b.ForceDelete(class)
@@ -248,6 +249,7 @@ func inputsOfCreates() map[string]input {
 		}
 	}
 	inGold := func(b *bed) *claim {
+		harness.NeedsAttributesClasses(b.T)
 		return b.Claim("data", b.Class("fast"), func(c *claim) { c.Spec.VolumeAttributesClassName = new(b.Name("gold")) })
 	}
 	tier := func(template string) func(*storagev1.StorageClass) {

@@ -16,14 +16,26 @@ func Since(release string) bool {
 // Needs skips a test if KUBE_VERSION asks for a release of Kubernetes that lacks a feature.
 func Needs(t T, release, feature string) {
 	t.Helper()
+	if !Since(release) {
+		skipIfAsked(t, "it needs Kubernetes "+release+", for "+feature)
+	}
+}
+
+// NeedsBefore is the same for a feature that a release has removed.
+func NeedsBefore(t T, release, feature string) {
+	t.Helper()
 	if Since(release) {
-		return
+		skipIfAsked(t, "Kubernetes "+release+" has removed "+feature)
 	}
-	end := t.Fatalf
-	if tools.AskedKubernetes() != "" {
-		end = t.Skipf
+}
+
+// skipIfAsked fails a test that would never run by default.
+func skipIfAsked(t T, why string) {
+	t.Helper()
+	if tools.AskedKubernetes() == "" {
+		t.Fatalf("%s", why)
 	}
-	end("it needs Kubernetes %s, for %s", release, feature)
+	t.Skipf("%s", why)
 }
 
 // checkRelease fails if the API server is older than the tests take it to be, or not of the release that was asked for.

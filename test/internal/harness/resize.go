@@ -21,10 +21,15 @@ func (s *Scenario) WaitCapacity(claim *corev1.PersistentVolumeClaim, size string
 	s.WaitFor(claim, "to have "+size, func() bool { return claim.Status.Capacity.Storage().Equal(resource.MustParse(size)) })
 }
 
+const attributesClassesSince = "1.34"
+
+// HasAttributesClasses reports whether their API is served in v1.
+func HasAttributesClasses() bool { return Since(attributesClassesSince) }
+
 // NeedsAttributesClasses is [Needs] for their API in v1. The helpers below call it.
 func NeedsAttributesClasses(t T) {
 	t.Helper()
-	Needs(t, "1.34", "VolumeAttributesClasses in v1")
+	Needs(t, attributesClassesSince, "VolumeAttributesClasses in v1")
 }
 
 // AttributesClass creates a VolumeAttributesClass of the driver, named s.Name(name), with the one parameter tier=name.

@@ -106,6 +106,9 @@ func (a *API) RoundTrip(req *http.Request) (*http.Response, error) {
 
 func (a *API) answer(req *http.Request, body []byte) (status int, answer any) {
 	parts := route.FindStringSubmatch(req.URL.Path)
+	if isDiscovery := parts == nil; isDiscovery {
+		return http.StatusNotFound, nil
+	}
 	namespace, resource, name := parts[2], parts[3], parts[4]
 	kind, isServed := kinds[parts[1]+"/"+resource]
 	verb := verbs[req.Method]

@@ -53,7 +53,10 @@ func TestAnAttachmentIsPublishedAsItsPVOrInlineSpecSays(t *testing.T) {
 				s.Delete(va)
 				s.WaitGone(va)
 				expectSame(s, "unpublishing "+pv.Name,
-					&csi.ControllerUnpublishVolumeRequest{VolumeId: handle, NodeId: harness.NodeID(node), Secrets: secrets},
+					&csi.ControllerUnpublishVolumeRequest{
+						VolumeId: handle, NodeId: harness.NodeID(node), Secrets: secrets,
+						Reason: csi.ControllerUnpublishVolumeRequest_NODE_CLEANUP_SUCCEEDED,
+					},
 					lastCall(s, testdriver.Unpublish, pv.Name).Request.(*csi.ControllerUnpublishVolumeRequest))
 			}
 		})

@@ -225,13 +225,12 @@ func (s *Survey) Installation(ctx context.Context) (*doctor.Installation, error)
 	s.readLeases(ctx)
 	var classes []snapshotv1.VolumeSnapshotClass
 	in.LacksSnapshotCRDs = !read(ctx, s, snapshotClasses, &classes, s.snapshots.VolumeSnapshotClasses().List, "")
-	in.HasOnlyOldGroups = s.servesGroupsAs("v1beta1") && !s.servesGroupsAs("v1beta2") && !s.servesGroupsAs("v1")
+	in.HasOnlyOldGroups = s.servesGroupsAs(ctx, "v1beta1") && !s.servesGroupsAs(ctx, "v1beta2") && !s.servesGroupsAs(ctx, "v1")
 	return in, s.err
 }
 
-func (s *Survey) servesGroupsAs(version string) bool {
-	_, err := s.client.Discovery().ServerResourcesForGroupVersion(groupv1.GroupName + "/" + version)
-	return err == nil
+func (s *Survey) servesGroupsAs(ctx context.Context, version string) bool {
+	return s.client.Discovery().RESTClient().Get().AbsPath("/apis", groupv1.GroupName, version).Do(ctx).Error() == nil
 }
 
 // readSidecarPods keeps few of a large cluster's pods.

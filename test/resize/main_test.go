@@ -81,9 +81,12 @@ func (b *bed) waitState(state corev1.ClaimResourceStatus) {
 	b.WaitFor(b.claim, "to be "+string(state), func() bool { return b.state() == state })
 }
 
+// conditions leaves out the one that Kubernetes itself gives a claim without a pod.
 func (b *bed) conditions() (kinds []string) {
 	for _, c := range b.claim.Status.Conditions {
-		kinds = append(kinds, string(c.Type))
+		if c.Type != "Unused" {
+			kinds = append(kinds, string(c.Type))
+		}
 	}
 	return slices.Sorted(slices.Values(kinds))
 }

@@ -232,7 +232,8 @@ func waitsForSharedStorage() []wait {
 		{site: "reclaim.keeper.explainSuperseded", says: "which has the same storage", wayOut: "kubectl delete pv", flags: []string{sendNames},
 			play: func(b *bed) (harness.Object, func()) {
 				c, failing := b.madeAgain(func() *testdriver.Injected { return b.refuse(testdriver.Delete, codes.Internal) })
-				old := b.PVs()[slices.IndexFunc(b.PVs(), func(pv volume) bool { return pv.Spec.ClaimRef.UID != c.UID })]
+				pvs := b.PVs()
+				old := pvs[slices.IndexFunc(pvs, func(pv volume) bool { return pv.Spec.ClaimRef.UID != c.UID })]
 				return &old, then(b.isBound(c), failing.Remove, b.deletes(c), b.isGone(&old))
 			}},
 		{site: "reclaim.keeper.removeSuperseded", says: "goes once it is detached", wayOut: "Stop the pod", flags: []string{sendNames},

@@ -102,6 +102,7 @@ func (r *resizer) newQueue(
 				}
 			}
 			r.reporter.Resolve(op.subject + volume)
+			r.reporter.Recheck(volume)
 			return nil
 		},
 		OnError: func(ctx context.Context, volume string, err error, retry time.Duration) {

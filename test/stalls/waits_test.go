@@ -291,6 +291,7 @@ func waitsOfDeletions() []wait {
 				return pv, then(b.dismisses(pv), b.isGone(pv))
 			}},
 		{site: "snapshot.kind.needsSource", says: "is not settled", wayOut: "delete the VolumeSnapshot",
+			flags: []string{"--journal-give-up-after=3s"},
 			play: func(b *bed) (harness.Object, func()) {
 				b.refuse(testdriver.CreateSnapshot, codes.Internal)
 				snapshot, _ := b.snapshot()

@@ -116,6 +116,7 @@ func (b *bed) foreignClass(name string) *storagev1.VolumeAttributesClass {
 }
 
 func TestAnotherDriversAttributesClassIsNeverSent(t *testing.T) {
+	harness.NeedsAttributesClasses(t)
 	b := newBed(t, testdriver.CapModify, noRetry)
 	foreign := b.foreignClass("foreign")
 	b.AttributesClass("gold")
@@ -130,6 +131,7 @@ func TestAnotherDriversAttributesClassIsNeverSent(t *testing.T) {
 }
 
 func TestAChangeToAnotherDriversClassThatUpstreamBeganMakesWayForTheNext(t *testing.T) {
+	harness.NeedsAttributesClasses(t)
 	b := newBed(t, testdriver.CapModify, noRetry)
 	foreign := b.foreignClass("foreign")
 	b.AttributesClass("gold")

@@ -30,7 +30,11 @@ func shortRun(t *testing.T, edit func(*config)) *report {
 
 func TestNothingIsLostStuckOrSilentlyLeakedUnderChaos(t *testing.T) {
 	report := shortRun(t, func(cfg *config) { cfg.lifecycles = 100 })
-	expectCleanWith(t, report, countExpansions, countChanges, countSnapshots, countRestores)
+	dangers := []string{countExpansions, countSnapshots, countRestores}
+	if harness.HasAttributesClasses() {
+		dangers = append(dangers, countChanges)
+	}
+	expectCleanWith(t, report, dangers...)
 }
 
 func TestUpstreamsRBACIsEnoughUnderChaos(t *testing.T) {

@@ -19,7 +19,6 @@ import (
 	"github.com/csi-outrigger/outrigger/pkg/internal/queue"
 	"github.com/csi-outrigger/outrigger/pkg/internal/report"
 	"github.com/csi-outrigger/outrigger/pkg/internal/sharing"
-	"github.com/csi-outrigger/outrigger/pkg/internal/syncx"
 	"github.com/csi-outrigger/outrigger/pkg/internal/translate"
 	"github.com/csi-outrigger/outrigger/pkg/wellknown"
 )
@@ -29,17 +28,20 @@ type marker struct {
 	cluster  *cluster.Cluster
 	places   places
 	announce announcer
-	// lock is held from a decision to its write. Otherwise a mark could name a PV just after
+	// locks are held from a decision to its write. Otherwise a mark could name a PV just after
 	// Outrigger has let that go, which would pass for data that someone has kept.
-	lock syncx.Locks
+	locks areaLocks
 }
 
 // judgeFunc returns what becomes of a PV as it is now.
 type judgeFunc func(*corev1.PersistentVolume) sharing.Verdict
 
+// planFunc returns the PVs whose marks may have to change, and their judge. It changes nothing, since it is called more than once.
+type planFunc func() ([]*corev1.PersistentVolume, judgeFunc)
+
 // review asks the rule about a PV, and writes any change.
 func (m *marker) review(ctx context.Context, pv *corev1.PersistentVolume) error {
-	return m.rewrite(ctx, func() ([]*corev1.PersistentVolume, judgeFunc) {
+	return m.rewrite(ctx, m.places.describe(pv).Place, func() ([]*corev1.PersistentVolume, judgeFunc) {
 		return []*corev1.PersistentVolume{pv}, func(pv *corev1.PersistentVolume) sharing.Verdict { return m.places.judge(pv) }
 	})
 }
@@ -50,7 +52,7 @@ func (m *marker) makeWayFor(ctx context.Context, pv *corev1.PersistentVolume) er
 	if len(m.cluster.LeavingAround(newcomer.Place.Handle, newcomer.Place.Path)) == 0 {
 		return nil
 	}
-	return m.rewrite(ctx, func() ([]*corev1.PersistentVolume, judgeFunc) {
+	return m.rewrite(ctx, newcomer.Place, func() ([]*corev1.PersistentVolume, judgeFunc) {
 		return m.places.concernedBy(newcomer), func(pv *corev1.PersistentVolume) sharing.Verdict { return m.places.judge(pv, newcomer) }
 	})
 }
@@ -65,7 +67,8 @@ func (m *marker) handOver(ctx context.Context, leaver sharing.Departure, where s
 	if len(others()) == 0 {
 		return nil
 	}
-	return m.rewrite(ctx, func() ([]*corev1.PersistentVolume, judgeFunc) {
+	return m.rewrite(ctx, where, func() ([]*corev1.PersistentVolume, judgeFunc) {
+		leaver := leaver
 		// A claim that has come since the deletion has marked the leaver, and may have relied on that for the others.
 		if now := m.cluster.Volumes.Get(leaver.Name); now != nil && leaver.Deleted && mark.IsSuperseded(now) {
 			leaver.Deleted, leaver.WaitsFor = false, mark.Of(now).SupersededBy
@@ -82,14 +85,38 @@ func (m *marker) handOver(ctx context.Context, leaver sharing.Departure, where s
 	})
 }
 
-// rewrite judges and writes each PV that plan returns, all under the lock.
-func (m *marker) rewrite(ctx context.Context, plan func() ([]*corev1.PersistentVolume, judgeFunc)) error {
-	unlock, err := m.lock.Lock(ctx, "marks")
-	if err != nil {
-		return err
+// rewrite judges and writes each PV that plan returns for a change in a place. It locks that place and those of the PVs, which is
+// where a judge looks. Marks elsewhere are written meanwhile: one at a time, they would take a request's time for each in the cluster.
+func (m *marker) rewrite(ctx context.Context, where sharing.Place, plan planFunc) error {
+	pvs, _ := plan()
+	for {
+		locked := m.areaAround(where, pvs)
+		unlock, err := m.locks.lock(ctx, locked)
+		if err != nil {
+			return err
+		}
+		var judge judgeFunc
+		pvs, judge = plan()
+		if locked.includes(m.areaAround(where, pvs)) {
+			err = m.writeEach(ctx, pvs, judge)
+			unlock()
+			return err
+		}
+		// A PV has joined the plan during the wait.
+		unlock()
 	}
-	defer unlock()
-	pvs, judge := plan()
+}
+
+func (m *marker) areaAround(where sharing.Place, pvs []*corev1.PersistentVolume) area {
+	where.Driver = m.cluster.Scope.Driver
+	all := []sharing.Place{where}
+	for _, pv := range pvs {
+		all = append(all, m.places.describe(pv).Place)
+	}
+	return areaOf(all...)
+}
+
+func (m *marker) writeEach(ctx context.Context, pvs []*corev1.PersistentVolume, judge judgeFunc) error {
 	for _, seen := range pvs {
 		err := retry.RetryOnConflict(retry.DefaultRetry, func() error {
 			pv := m.cluster.Volumes.Get(seen.Name)

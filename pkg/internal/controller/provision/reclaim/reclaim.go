@@ -150,6 +150,7 @@ func (r *Reclaimer) reconcile(ctx context.Context, name string) error {
 		}
 	}
 	r.Reporter.Resolve(subject(name))
+	r.Reporter.Recheck(name) // the work can end with a class, and so without a change of the PV
 	return nil
 }
 

@@ -29,6 +29,7 @@ import (
 	"github.com/csi-outrigger/outrigger/pkg/internal/report"
 	"github.com/csi-outrigger/outrigger/pkg/internal/role"
 	"github.com/csi-outrigger/outrigger/pkg/internal/sharing"
+	"github.com/csi-outrigger/outrigger/pkg/internal/syncx"
 	"github.com/csi-outrigger/outrigger/pkg/wellknown"
 	"github.com/csi-outrigger/outrigger/test/fakeapi"
 )
@@ -60,10 +61,15 @@ func (d *fakeDriver) DeleteVolume(_ context.Context, handle string, secrets map[
 	return err
 }
 
-// fakeRecords has no open record. It only remembers late creates.
-type fakeRecords struct{ lateCreates *call.Late }
+// fakeRecords has no open record. It only remembers late creates, and locks volumes.
+type fakeRecords struct {
+	lateCreates *call.Late
+	volumes     *syncx.Locks
+}
 
-func (fakeRecords) LockVolume(context.Context, string) (func(), error) { return func() {}, nil }
+func (r fakeRecords) LockVolume(ctx context.Context, name string) (func(), error) {
+	return r.volumes.Lock(ctx, name)
+}
 
 func (fakeRecords) CloseDurably(context.Context, *corev1.PersistentVolume, time.Time) error {
 	return nil
@@ -86,13 +92,14 @@ type bed struct {
 // inBed runs a test in a bubble, where time passes only while everything waits.
 func inBed(t *testing.T, test func(b *bed)) {
 	synctest.Test(t, func(t *testing.T) {
-		b := &bed{t: t, api: fakeapi.New(t), driver: &fakeDriver{}, records: fakeRecords{call.NewLate(lateCallWait)}}
+		b := &bed{t: t, api: fakeapi.New(t), driver: &fakeDriver{}, records: fakeRecords{call.NewLate(lateCallWait), &syncx.Locks{}}}
 		env := newEnv(t, b.api)
 		adapter := library.New(library.Config{Driver: driverName, Workers: env.Tuning.Workers})
 		uncounted := prometheus.NewCounter(prometheus.CounterOpts{Name: "uncounted"})
 		b.turns = turn.NewGate(lateCallWait, func(topic string) { b.reclaimer.Queue.Signal(topic) })
+		reporter := report.New(env.Report, func(pv *corev1.PersistentVolume) bool { return b.reclaimer.HasWork(pv) })
 		b.reclaimer = New(Config{
-			Env: env, Driver: b.driver, Library: adapter, Records: b.records, Turns: b.turns, Reporter: report.New(env.Report, nil),
+			Env: env, Driver: b.driver, Library: adapter, Records: b.records, Turns: b.turns, Reporter: reporter,
 			OnTurn: func(string) {}, OnDelete: func(*corev1.PersistentVolume) {},
 			Metrics: library.NewMetrics(prometheus.NewRegistry()), Retained: uncounted, GivenUp: uncounted,
 		})
@@ -100,6 +107,7 @@ func inBed(t *testing.T, test func(b *bed)) {
 		var running sync.WaitGroup
 		t.Cleanup(running.Wait)
 		running.Go(func() { adapter.Run(t.Context()) })
+		running.Go(func() { reporter.Run(t.Context(), t.Context()) })
 		running.Go(func() { b.reclaimer.Run(t.Context(), t.Context()) })
 		time.Sleep(time.Second)
 		test(b)
@@ -117,7 +125,8 @@ func newEnv(t *testing.T, api *fakeapi.Server) *role.Env {
 	env.Driver = &driver.Driver{Connection: unconnected, Name: driverName}
 	env.Driver.Capabilities = driver.Capabilities{CreateDelete: true, Publish: true}
 	env.Tuning = role.Tuning{Workers: 2, Backoff: queue.Backoff{Start: time.Second, Max: 10 * time.Second}}
-	env.Report = report.Config{Cluster: c, Events: report.NewEvents(api.Client.CoreV1(), "test", "test")}
+	events := report.NewEvents(api.Client.CoreV1(), "test", "test")
+	env.Report = report.Config{Role: "provisioner", WriteStatus: true, Cluster: c, Events: events}
 	return env
 }
 
@@ -306,6 +315,34 @@ func TestAPVThatIsAboutToBeSavedMarksTheEarlierPVsOfItsPlace(t *testing.T) {
 		time.Sleep(time.Hour)
 		b.expectCalls()
 		b.expectRetained(old, "later")
+	})
+}
+
+func TestAnEarlierLeadersLineGoesWhenItsWorkEndsWithoutAWrite(t *testing.T) {
+	inBed(t, func(b *bed) {
+		class := &storagev1.StorageClass{ObjectMeta: metav1.ObjectMeta{Name: "shared"}, Provisioner: driverName}
+		class.Parameters = map[string]string{"server": "nas", "share": "/srv", "subDir": "data"}
+		pv := bound("pathless", "disk")
+		pv.Spec.StorageClassName = class.Name
+		pv.Status.Message = "Outrigger provisioner: The path cannot be written."
+		unlock, err := b.records.LockVolume(b.t.Context(), pv.Name)
+		if err != nil {
+			b.t.Fatal(err)
+		}
+		b.put(class)
+		b.put(pv)
+		if !b.api.Get(pv) || pv.Status.Message == "" {
+			b.t.Fatal("the line is gone before its work")
+		}
+
+		b.api.Remove(class)
+		synctest.Wait()
+		unlock()
+		time.Sleep(aWhile)
+		now := &corev1.PersistentVolume{ObjectMeta: metav1.ObjectMeta{Name: pv.Name}}
+		if !b.api.Get(now) || now.Status.Message != "" {
+			b.t.Errorf("the PV's message is %q", now.Status.Message)
+		}
 	})
 }
 

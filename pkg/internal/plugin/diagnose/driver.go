@@ -12,6 +12,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/sets"
 	"k8s.io/utils/ptr"
 
+	"github.com/csi-outrigger/outrigger/pkg/internal/cluster"
 	"github.com/csi-outrigger/outrigger/pkg/internal/report"
 	"github.com/csi-outrigger/outrigger/pkg/internal/roles"
 	"github.com/csi-outrigger/outrigger/pkg/wellknown"
@@ -251,18 +252,12 @@ func (w *walk) unusableNode(name, driver string) bool {
 
 func (w *walk) node(name string) *corev1.Node {
 	node, _ := lookUp(w.view, w.nodes, name, Ref{Kind: Nodes, Name: name})
-	if node != nil && ready(node) {
+	if node != nil && cluster.IsReady(node) {
 		w.step("node", name, "Ready")
 	} else if node != nil {
 		w.step("node", name, "NotReady")
 	}
 	return node
-}
-
-func ready(node *corev1.Node) bool {
-	return slices.ContainsFunc(node.Status.Conditions, func(c corev1.NodeCondition) bool {
-		return c.Type == corev1.NodeReady && c.Status == corev1.ConditionTrue
-	})
 }
 
 // records adds the matching records to the path, and counts them.

@@ -93,7 +93,7 @@ func (w *walk) attachedElsewhere(pod *corev1.Pod, pv *corev1.PersistentVolume, v
 	switch node := w.node(other); {
 	case va.DeletionTimestamp != nil:
 		verdict, fix = Waiting, ""
-	case node != nil && !ready(node):
+	case node != nil && !cluster.IsReady(node):
 		fix = fmt.Sprintf(
 			"%s is not Ready. Only if it is surely shut down: kubectl taint node %[1]s node.kubernetes.io/out-of-service=nodeshutdown:NoExecute",
 			other,

@@ -23,7 +23,7 @@ var (
 // ignoreNewerFlag warns of an unknown flag, or returns why the sidecar cannot start with it.
 func (o *options) ignoreNewerFlag(name, value string) error {
 	known := o.flags.Names()
-	if !o.isStandIn || !mayIgnoreFlag(strings.ReplaceAll(name, "_", "-"), value, known) {
+	if o.standsInFor == "" || !mayIgnoreFlag(strings.ReplaceAll(name, "_", "-"), value, known) {
 		return o.refuseUnknown("flag --"+name, "--"+nearest(name, known))
 	}
 	o.flags.Warn("ignoring --" + name + ", which this release of Outrigger does not have")
@@ -34,7 +34,7 @@ func (o *options) ignoreNewerFlag(name, value string) error {
 func (o *options) checkUnknownGates() error {
 	known := slices.Sorted(maps.Keys(o.gates.defaults))
 	for _, name := range o.gates.unknown() {
-		if !o.isStandIn || !mayIgnoreGate(name, o.gates.given[name], known) {
+		if o.standsInFor == "" || !mayIgnoreGate(name, o.gates.given[name], known) {
 			return o.refuseUnknown("gate "+name+" in --feature-gates", nearest(name, known))
 		}
 		o.flags.Warn("ignoring the feature gate " + name + ", which this release of Outrigger does not have")
@@ -43,7 +43,7 @@ func (o *options) checkUnknownGates() error {
 }
 
 func (o *options) refuseUnknown(what, likely string) error {
-	if !o.isStandIn {
+	if o.standsInFor == "" {
 		return fmt.Errorf("unknown %s; did you mean %s?", what, likely)
 	}
 	return fmt.Errorf("unknown %s; did you mean %s? If a newer upstream has it, it may not be safe to ignore: "+

@@ -38,8 +38,8 @@ type options struct {
 	// tuning is for the roles that have no defaults of their own.
 	tuning role.Tuning
 
-	// isStandIn says that the program has the name of one of upstream's.
-	isStandIn bool
+	// standsInFor is the role, or the liveness probe, whose upstream program has this one's name. It is "" if there is none.
+	standsInFor string
 
 	version        bool
 	gates          gateFlag

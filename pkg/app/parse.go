@@ -18,8 +18,7 @@ import (
 func parseOptions(specs role.List, program string, args []string) (*options, error) {
 	o := newOptions(specs)
 	o.flags.SetOutput(io.Discard)
-	o.isStandIn = slices.ContainsFunc(append(specs.Names(role.HasUpstream), role.LivenessProbe),
-		func(name string) bool { return program == role.Program(name) })
+	o.standsInFor = sidecarNamed(specs, program)
 	args, err := o.respell(args)
 	if err == nil {
 		err = o.flags.Parse(args)
@@ -36,7 +35,7 @@ func parseOptions(specs role.List, program string, args []string) (*options, err
 	if err := o.checkUnknownGates(); err != nil {
 		return o, err
 	}
-	o.standIn(program)
+	o.standIn()
 	o.noteRetired()
 	o.inherit()
 	return o, o.flags.Validate()
@@ -184,18 +183,24 @@ func (o *options) hasGivenWorkers(spec role.Spec) bool {
 // livenessPort is livenessprobe's default.
 const livenessPort = 9808
 
-// standIn makes a program with the name of one of upstream's sidecars do that one's job, so that only an image has to change.
-func (o *options) standIn(program string) {
-	if o.flags.Changed("controllers") {
-		return
-	}
-	for _, name := range o.specs.Names(role.HasUpstream) {
+// sidecarNamed returns the role, or the liveness probe, whose upstream program has a name. It returns "" if there is none.
+func sidecarNamed(specs role.List, program string) string {
+	for _, name := range append(specs.Names(role.HasUpstream), role.LivenessProbe) {
 		if program == role.Program(name) {
-			o.controllers = []string{name}
-			o.flags.Lookup("controllers").Changed = true
+			return name
 		}
 	}
-	if program != role.LivenessProbe {
+	return ""
+}
+
+// standIn makes a program with the name of one of upstream's sidecars do that one's job, so that only an image has to change.
+func (o *options) standIn() {
+	if o.standsInFor == "" || o.flags.Changed("controllers") {
+		return
+	}
+	if o.standsInFor != role.LivenessProbe {
+		o.controllers = []string{o.standsInFor}
+		o.flags.Lookup("controllers").Changed = true
 		return
 	}
 	o.controllers = []string{controllersNone}

@@ -156,7 +156,7 @@ func (s Scope) nodeSelector() string {
 	return "metadata.name=" + s.Node
 }
 
-// transformNode keeps a node's labels, and what tells whether it uses the driver's volumes.
+// transformNode keeps a node's labels, its machine's ID, and what tells whether it uses the driver's volumes.
 func (s Scope) transformNode(node *corev1.Node) bool {
 	kept := corev1.Node{
 		ObjectMeta: metav1.ObjectMeta{Name: node.Name, UID: node.UID, ResourceVersion: node.ResourceVersion, Labels: node.Labels},
@@ -210,7 +210,7 @@ func (s Scope) Mounted(node *corev1.Node) []string {
 	return handles
 }
 
-// InUse reports whether a whole Node object lists a volume as wanted by its pods, and is not out of service.
+// InUse reports whether a node lists a volume as wanted by its pods, and is not out of service.
 func (s Scope) InUse(node *corev1.Node, handle string) bool {
 	return !IsOutOfService(node) && s.ListsInUse(node, handle)
 }

@@ -20,6 +20,10 @@ import (
 	"k8s.io/client-go/rest"
 )
 
+// GroupSnapshotVersions returns the versions of the API of group snapshots that Outrigger reads, the preferred one first.
+// They have the same fields.
+func GroupSnapshotVersions() []string { return []string{"v1", "v1beta2"} }
+
 // Custom names a custom resource. It is read as JSON, and needs no scheme.
 type Custom struct {
 	// API is its group and version.

@@ -74,15 +74,15 @@ func (a *auditor) isSnapshotGone(ctx context.Context, handle string) (bool, erro
 // readContents reads the groups first, since their members get contents of their own later. A missing CRD has no objects.
 func (a *auditor) readContents(ctx context.Context) (*contents, error) {
 	c := &contents{scope: a.cluster.Scope, named: map[string]bool{}, taking: map[string]bool{}, expected: map[string]findings.Finding{}}
-	// The two versions have the same fields.
-	groups := cluster.Custom{API: groupv1.GroupName + "/v1", Resource: "volumegroupsnapshotcontents"}
-	err := cluster.EachCustom(ctx, a.cluster, groups, c.addGroup)
-	if apierrors.IsNotFound(err) {
-		groups.API = groupv1.GroupName + "/v1beta2"
-		err = cluster.EachCustom(ctx, a.cluster, groups, c.addGroup)
-	}
-	if cluster.IgnoreNotFound(err) != nil {
-		return nil, err
+	for _, version := range cluster.GroupSnapshotVersions() {
+		groups := cluster.Custom{API: groupv1.GroupName + "/" + version, Resource: "volumegroupsnapshotcontents"}
+		err := cluster.EachCustom(ctx, a.cluster, groups, c.addGroup)
+		if err == nil {
+			break
+		}
+		if !apierrors.IsNotFound(err) {
+			return nil, err
+		}
 	}
 	singles := cluster.Custom{API: snapshotv1.SchemeGroupVersion.String(), Resource: "volumesnapshotcontents"}
 	return c, cluster.IgnoreNotFound(cluster.EachCustom(ctx, a.cluster, singles, c.addSingle))

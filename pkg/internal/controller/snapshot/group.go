@@ -11,6 +11,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/utils/ptr"
 
+	"github.com/csi-outrigger/outrigger/pkg/internal/cluster"
 	"github.com/csi-outrigger/outrigger/pkg/internal/driver"
 	"github.com/csi-outrigger/outrigger/pkg/wellknown"
 )
@@ -30,8 +31,7 @@ func groupNames() *names {
 func newGroups(of scope, naming naming) *kind {
 	k := &kind{names: groupNames(), naming: naming, queue: "csi-snapshotter-groupsnapshotcontent", canLookUp: true}
 	k.backend = func(d driver.Client) backend { return groupBackend{d} }
-	// The two versions have the same fields.
-	for _, version := range []string{"v1", "v1beta2"} {
+	for _, version := range cluster.GroupSnapshotVersions() {
 		k.stores = append(k.stores, newStore(of, k.names, groupv1.GroupName+"/"+version, readGroup, groupStatusOf))
 	}
 	return k

@@ -20,6 +20,7 @@ import (
 	"k8s.io/client-go/dynamic"
 	"k8s.io/client-go/kubernetes"
 
+	"github.com/csi-outrigger/outrigger/pkg/internal/cluster"
 	"github.com/csi-outrigger/outrigger/pkg/internal/journal"
 	"github.com/csi-outrigger/outrigger/pkg/wellknown"
 )
@@ -142,11 +143,11 @@ func (f Finder) checkAttachment(ctx context.Context, record journal.Record) (ris
 
 func (f Finder) inContents(ctx context.Context, name string) (*Doubt, error) {
 	const singles, groups = "snapshot.storage.k8s.io", "groupsnapshot.storage.k8s.io"
-	for _, resource := range []schema.GroupVersionResource{
-		{Group: singles, Version: "v1", Resource: "volumesnapshotcontents"},
-		{Group: groups, Version: "v1", Resource: "volumegroupsnapshotcontents"},
-		{Group: groups, Version: "v1beta2", Resource: "volumegroupsnapshotcontents"},
-	} {
+	resources := []schema.GroupVersionResource{{Group: singles, Version: "v1", Resource: "volumesnapshotcontents"}}
+	for _, version := range cluster.GroupSnapshotVersions() {
+		resources = append(resources, schema.GroupVersionResource{Group: groups, Version: version, Resource: "volumegroupsnapshotcontents"})
+	}
+	for _, resource := range resources {
 		content, err := f.Dynamic.Resource(resource).Get(ctx, name, metav1.GetOptions{})
 		if apierrors.IsNotFound(err) {
 			continue

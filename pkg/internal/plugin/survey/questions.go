@@ -225,7 +225,8 @@ func (s *Survey) Installation(ctx context.Context) (*doctor.Installation, error)
 	s.readLeases(ctx)
 	var classes []snapshotv1.VolumeSnapshotClass
 	in.LacksSnapshotCRDs = !read(ctx, s, snapshotClasses, &classes, s.snapshots.VolumeSnapshotClasses().List, "")
-	in.HasOnlyOldGroups = s.servesGroupsAs(ctx, "v1beta1") && !s.servesGroupsAs(ctx, "v1beta2") && !s.servesGroupsAs(ctx, "v1")
+	isServed := func(version string) bool { return s.servesGroupsAs(ctx, version) }
+	in.HasOnlyOldGroups = isServed("v1beta1") && !slices.ContainsFunc(cluster.GroupSnapshotVersions(), isServed)
 	return in, s.err
 }
 

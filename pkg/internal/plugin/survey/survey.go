@@ -227,7 +227,7 @@ func (s *Survey) readSnapshots(ctx context.Context, namespace string) {
 	}
 	s.readAroundSnapshots(ctx, namespace)
 	inDoubt := metav1.ListOptions{LabelSelector: wellknown.LabelInDoubt}
-	for _, version := range []string{"v1", "v1beta2"} {
+	for _, version := range cluster.GroupSnapshotVersions() {
 		resource := schema.GroupVersionResource{Group: groupv1.GroupName, Version: version, Resource: string(diagnose.Groups)}
 		groups, served := selected[unstructured.Unstructured](ctx, s, diagnose.Groups, s.dynamic.Resource(resource).List, inDoubt)
 		for _, group := range groups {

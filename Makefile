@@ -4,6 +4,7 @@ DOWNLOADS ?= https://github.com/csi-outrigger/outrigger/releases/download
 IMAGE ?= $(REGISTRY)/outrigger:$(VERSION)
 ONLY_AMD64 ?= false
 KUBE_VERSIONS ?= 1.32.3 1.37.3
+DRIVERS ?= TestDriver HostPath
 SEED ?= 1
 LIFECYCLES ?= 500
 KILLS ?= 20
@@ -14,6 +15,8 @@ export CGO_ENABLED := 0
 WITH_TOOLS = tools=$$(go run ./test/cmd/tools) && PATH="$$tools:$$PATH"
 RELEASE_ENV = VERSION=$(VERSION) REGISTRY=$(REGISTRY) DOWNLOADS=$(DOWNLOADS) ONLY_AMD64=$(ONLY_AMD64) \
 	SOURCE_DATE_EPOCH=$$(git log -1 --format=%ct)
+# The linter's cache holds findings under the paths of the checkout that made them, and reports those in any other.
+export GOLANGCI_LINT_CACHE ?= $(shell go env GOCACHE)/golangci-lint$(subst /,-,$(CURDIR))
 # With the tag that the sidecar is built with, nothing is compiled twice.
 TEST = go test -vet=off -tags grpcnotrace
 TAGS = grpcnotrace,drivers,node,peer,release
@@ -21,10 +24,10 @@ GENERATED = deploy docs/flags.md docs/values.md docs/permissions.md go.mod go.su
 	charts/outrigger/values.yaml charts/outrigger/values.schema.json charts/outrigger/templates/_roles.tpl
 
 .PHONY: help build image demo cluster test test-unit test-e2e test-race test-peer test-drivers test-node \
-	test-versions test-release release publish chaos bench fuzz lint vulncheck generate drift
+	test-conformance test-versions test-release release publish chaos bench fuzz lint vulncheck generate drift
 
 help: ## List the targets
-	@awk -F':.*## ' '/^[a-z0-9-]+:.*## / {printf "  %-14s %s\n", $$1, $$2}' Makefile
+	@awk -F':.*## ' '/^[a-z0-9-]+:.*## / {printf "  %-17s %s\n", $$1, $$2}' Makefile
 
 build: ## Build the sidecar and the kubectl plugin into bin/
 	go build -tags grpcnotrace -ldflags '-X main.version=$(VERSION)' -o bin/ ./cmd/...
@@ -62,7 +65,15 @@ test-drivers: ## Run ceph-csi and democratic-csi, beside upstream: CEPH_CSI, DEM
 
 test-node: ## Install the chart on a real kubelet (root only)
 	$(MAKE) release VERSION=v0.0.0-rc.0 REGISTRY=localhost ONLY_AMD64=$$(test $$(go env GOARCH) = amd64 && echo true || echo false)
-	go test -vet=off -count=1 -tags node -v -timeout 20m ./test/node
+	go test -vet=off -count=1 -tags node -v -timeout 20m ./test/node -run OnARealNode
+
+# Each run needs a node of its own. The programs come first, since the node has no network.
+test-conformance: export KUBE_VERSION ?= $(lastword $(KUBE_VERSIONS))
+test-conformance: ## Run Kubernetes' storage suite on a real kubelet (root only): DRIVERS, PEER_BIN
+	go run ./test/cmd/tools e2e.test ginkgo agnhost
+	for driver in $(DRIVERS); do \
+		go test -vet=off -count=1 -tags grpcnotrace,node -v -timeout 90m ./test/node -run StorageSuiteWith$$driver $(ARGS) || exit; \
+	done
 
 test-versions: ## Run test-e2e on each Kubernetes in KUBE_VERSIONS, which may have to be built
 	for version in $(KUBE_VERSIONS); do \

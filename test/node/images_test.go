@@ -52,20 +52,29 @@ func (b builder) buildFrom(image, dockerfile string) {
 	b.build(image, b.s.Dir+"/context", "--file="+write(b.s, "context/Dockerfile", dockerfile))
 }
 
-// buildImages builds the sidecar's image from the repository's Dockerfile, and the others from static programs.
-func (b builder) buildImages() {
-	s := b.s
-	context := filepath.Dir(write(s, "context/Dockerfile", ""))
-	busybox, err := exec.LookPath("busybox")
-	s.Must(err)
-	s.Must(copyFile(busybox, context+"/busybox", 0o755))
-	s.Output(exec.CommandContext(s.Ctx, "go", "build", "-buildvcs=false", "-o", context, repository+"/test/cmd/testdriver"))
+// include puts a program where the next Dockerfile can copy it from.
+func (b builder) include(program string) {
+	b.s.T.Helper()
+	b.s.Must(os.MkdirAll(b.s.Dir+"/context", 0o755))
+	b.s.Must(copyFile(program, filepath.Join(b.s.Dir, "context", filepath.Base(program)), 0o755))
+}
 
+// buildBusybox builds busyboxImage and pauseImage.
+func (b builder) buildBusybox() {
+	busybox, err := exec.LookPath("busybox")
+	b.s.Must(err)
+	b.include(busybox)
 	b.buildFrom(busyboxImage, `FROM scratch
 COPY busybox /bin/busybox
 RUN ["/bin/busybox", "--install", "-s", "/bin"]
 RUN mkdir -m 1777 /tmp`)
 	b.buildFrom(pauseImage, "FROM "+busyboxImage+"\nENTRYPOINT [\"sleep\", \"86400\"]")
+}
+
+// buildImages builds the sidecar's image from the repository's Dockerfile, and the others from static programs.
+func (b builder) buildImages() {
+	b.buildBusybox()
+	b.s.Output(exec.CommandContext(b.s.Ctx, "go", "build", "-buildvcs=false", "-o", b.s.Dir+"/context", repository+"/test/cmd/testdriver"))
 	b.buildFrom(driverImage, "FROM scratch\nCOPY testdriver /\nENTRYPOINT [\"/testdriver\"]")
 
 	// The stand-in for the golang image is this machine's toolchain and caches. They keep their

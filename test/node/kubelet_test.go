@@ -37,12 +37,21 @@ const containerdConfig = `version = 2
   disable_apparmor = true
 [plugins."io.containerd.grpc.v1.cri".cni]
   conf_dir = %q
+  bin_dir = %q
 `
 
+// podNetwork is a bridge that leads nowhere: it has no address, so a pod reaches only other pods.
+const podNetwork = `{"cniVersion": "0.3.1", "name": "pods", "plugins": [
+  {"type": "bridge", "bridge": "pods", "ipam": {"type": "host-local", "subnet": "198.51.100.0/24"}}]}`
+
+// kubeletConfig has a server without authentication, for exec and logs. Only the confined network reaches it.
 const kubeletConfig = `apiVersion: kubelet.config.k8s.io/v1beta1
 kind: KubeletConfiguration
 containerRuntimeEndpoint: unix://` + containerdSocket + `
-enableServer: false
+address: ` + nodeIP + `
+authentication: {anonymous: {enabled: true}, webhook: {enabled: false}}
+authorization: {mode: AlwaysAllow}
+maxPods: 250
 healthzPort: 0
 cgroupsPerQOS: false
 enforceNodeAllocatable: []
@@ -73,11 +82,12 @@ func startNode(s *harness.Scenario, archives ...string) {
 		}
 	})
 
-	// A node is not Ready without a network, although pods on the host's never use it.
-	network := write(s, "cni/loopback.conflist", `{"cniVersion": "0.3.1", "name": "none", "plugins": [{"type": "loopback"}]}`)
+	network := write(s, "cni/pods.conflist", podNetwork)
+	plugins, err := cniPlugins()
+	s.Must(err)
 	containerd, err := exec.LookPath("containerd")
 	s.Must(err)
-	start(containerd, "--config="+write(s, "containerd.toml", fmt.Sprintf(containerdConfig, pauseImage, filepath.Dir(network))))
+	start(containerd, "--config="+write(s, "containerd.toml", fmt.Sprintf(containerdConfig, pauseImage, filepath.Dir(network), plugins)))
 	s.Eventually("containerd to answer", func() error { return ctr(s, "version").Run() })
 	for _, archive := range archives {
 		s.Output(ctr(s, "images", "import", archive))
@@ -85,7 +95,10 @@ func startNode(s *harness.Scenario, archives ...string) {
 
 	kubeconfig := "--kubeconfig=" + s.Cluster.Kubeconfig
 	start("kube-scheduler", kubeconfig, "--leader-elect=false", "--secure-port=0")
-	start("kubelet", kubeconfig, "--config="+write(s, "kubelet.yaml", kubeletConfig), "--node-ip="+nodeIP)
+	address, err := harness.FreeAddress()
+	s.Must(err)
+	_, port, _ := strings.Cut(address, ":")
+	start("kubelet", kubeconfig, "--config="+write(s, "kubelet.yaml", kubeletConfig+"port: "+port), "--node-ip="+nodeIP)
 	node := &corev1.Node{ObjectMeta: metav1.ObjectMeta{Name: nodeName}}
 	s.WaitFor(node, "to be Ready", func() bool {
 		s.Must(s.Cluster.Err())

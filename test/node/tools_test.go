@@ -19,8 +19,9 @@ import (
 // envTools names a folder with the container tools: the programs, or unpacked packages.
 const envTools = "NODE_TOOLS"
 
-const howToGetTools = `Install Debian's containerd, runc, buildah and busybox-static, or unpack them and name the folder:
-  apt-get download containerd runc buildah busybox-static libgpgme11 libdevmapper1.02.1
+const howToGetTools = `Install Debian's containerd, runc, buildah, busybox-static and containernetworking-plugins,
+or unpack them and name the folder:
+  apt-get download containerd runc buildah busybox-static containernetworking-plugins libgpgme11 libdevmapper1.02.1
   for deb in *.deb; do dpkg -x "$deb" tools; done
   export ` + envTools + `=$PWD/tools`
 
@@ -35,7 +36,8 @@ func findTools() error {
 		if err != nil {
 			return err
 		}
-		err = errors.Join(prepend("PATH", dir, dir+"/bin", dir+"/usr/bin", dir+"/usr/sbin"), prepend("LD_LIBRARY_PATH", libraries...))
+		err = errors.Join(os.Setenv(envTools, dir),
+			prepend("PATH", dir, dir+"/bin", dir+"/usr/bin", dir+"/usr/sbin"), prepend("LD_LIBRARY_PATH", libraries...))
 		if err != nil {
 			return err
 		}
@@ -47,6 +49,9 @@ func findTools() error {
 			return fmt.Errorf("%s: %w\n%s%s", probe, err, out, howToGetTools)
 		}
 	}
+	if _, err := cniPlugins(); err != nil {
+		return fmt.Errorf("%w\n%s", err, howToGetTools)
+	}
 	busybox, err := exec.LookPath("busybox")
 	if err != nil {
 		return err
@@ -55,6 +60,17 @@ func findTools() error {
 		return fmt.Errorf("%w\n%s", err, howToGetTools)
 	}
 	return nil
+}
+
+// cniPlugins returns the folder of the network's plugins, which are never on PATH.
+func cniPlugins() (string, error) {
+	dirs := []string{filepath.Join("/", os.Getenv(envTools), "usr/lib/cni"), "/usr/lib/cni", "/opt/cni/bin"}
+	for _, dir := range dirs {
+		if exists(dir + "/bridge") {
+			return dir, nil
+		}
+	}
+	return "", fmt.Errorf("the CNI plugin bridge is in none of %q", dirs)
 }
 
 // findKubernetes installs what is missing, since there is no network later, and pins the cache folder.

@@ -1,5 +1,5 @@
 // Package snapshotcontroller is a small stand-in for upstream's snapshot-controller, for VolumeSnapshots of
-// claims in one namespace. It has that controller's two races, each at its worst: a content gets its
+// claims and for imports. It has that controller's two races, each at its worst: a content gets its
 // finalizer only in a later pass, and being-deleted replaces all annotations with those that the content began with.
 package snapshotcontroller
 
@@ -38,14 +38,14 @@ const (
 
 type controller struct {
 	core      coreclient.CoreV1Interface
-	snapshots snapshotclient.VolumeSnapshotInterface
+	snapshots snapshotclient.VolumeSnapshotsGetter
 	contents  snapshotclient.VolumeSnapshotContentInterface
 	classes   snapshotclient.VolumeSnapshotClassInterface
 	namespace string
-	work      workqueue.TypedDelayingInterface[string]
+	work      workqueue.TypedDelayingInterface[types.NamespacedName]
 }
 
-// Start serves a namespace until ctx ends.
+// Start serves a namespace, or metav1.NamespaceAll, until ctx ends.
 func Start(ctx context.Context, config *rest.Config, namespace string) error {
 	core, err := coreclient.NewForConfig(config)
 	if err != nil {
@@ -58,8 +58,8 @@ func Start(ctx context.Context, config *rest.Config, namespace string) error {
 		return err
 	}
 	c := &controller{
-		core: core, snapshots: client.VolumeSnapshots(namespace), contents: client.VolumeSnapshotContents(),
-		classes: client.VolumeSnapshotClasses(), namespace: namespace, work: workqueue.NewTypedDelayingQueue[string](),
+		core: core, snapshots: client, contents: client.VolumeSnapshotContents(),
+		classes: client.VolumeSnapshotClasses(), namespace: namespace, work: workqueue.NewTypedDelayingQueue[types.NamespacedName](),
 	}
 	c.watch(ctx, cache.NewListWatchFromClient(client.RESTClient(), "volumesnapshots", namespace, fields.Everything()),
 		&snapshotv1.VolumeSnapshot{})
@@ -77,10 +77,10 @@ func (c *controller) watch(ctx context.Context, source cache.ListerWatcher, kind
 		}
 		switch o := o.(type) {
 		case *snapshotv1.VolumeSnapshot:
-			c.work.Add(o.Name)
+			c.work.Add(types.NamespacedName{Namespace: o.Namespace, Name: o.Name})
 		case *snapshotv1.VolumeSnapshotContent:
-			if ref := o.Spec.VolumeSnapshotRef; ref.Namespace == c.namespace {
-				c.work.Add(ref.Name)
+			if ref := o.Spec.VolumeSnapshotRef; c.namespace == metav1.NamespaceAll || ref.Namespace == c.namespace {
+				c.work.Add(types.NamespacedName{Namespace: ref.Namespace, Name: ref.Name})
 			}
 		}
 	}
@@ -92,25 +92,22 @@ func (c *controller) watch(ctx context.Context, source cache.ListerWatcher, kind
 }
 
 func (c *controller) run(ctx context.Context) {
-	for name, stopped := c.work.Get(); !stopped; name, stopped = c.work.Get() {
-		snapshot, err := c.snapshots.Get(ctx, name, metav1.GetOptions{})
-		if err == nil && snapshot.Spec.Source.PersistentVolumeClaimName != nil {
+	for key, stopped := c.work.Get(); !stopped; key, stopped = c.work.Get() {
+		snapshot, err := c.snapshots.VolumeSnapshots(key.Namespace).Get(ctx, key.Name, metav1.GetOptions{})
+		if err == nil {
 			err = c.sync(ctx, snapshot)
 		} else if apierrors.IsNotFound(err) {
 			err = nil
 		}
 		if err != nil {
-			c.work.AddAfter(name, 200*time.Millisecond)
+			c.work.AddAfter(key, 200*time.Millisecond)
 		}
-		c.work.Done(name)
+		c.work.Done(key)
 	}
 }
 
 func (c *controller) sync(ctx context.Context, snapshot *snapshotv1.VolumeSnapshot) error {
-	content, err := c.contents.Get(ctx, "snapcontent-"+string(snapshot.UID), metav1.GetOptions{})
-	if apierrors.IsNotFound(err) {
-		content, err = nil, nil
-	}
+	content, err := c.contentOf(ctx, snapshot)
 	switch {
 	case err != nil:
 		return err
@@ -118,9 +115,14 @@ func (c *controller) sync(ctx context.Context, snapshot *snapshotv1.VolumeSnapsh
 		return c.delete(ctx, snapshot, content)
 	case !slices.Contains(snapshot.Finalizers, holdsSnapshot):
 		snapshot.Finalizers = append(snapshot.Finalizers, holdsSnapshot)
-		_, err = c.snapshots.Update(ctx, snapshot, metav1.UpdateOptions{})
+		_, err = c.snapshots.VolumeSnapshots(snapshot.Namespace).Update(ctx, snapshot, metav1.UpdateOptions{})
+	case content == nil && isImport(snapshot):
+		// The content's arrival brings the next pass.
 	case content == nil:
 		err = c.createContent(ctx, snapshot)
+	case content.Spec.VolumeSnapshotRef.UID == "":
+		content.Spec.VolumeSnapshotRef.UID = snapshot.UID
+		_, err = c.contents.Update(ctx, content, metav1.UpdateOptions{})
 	case len(content.Finalizers) == 0 && content.DeletionTimestamp == nil:
 		content.Finalizers = []string{wellknown.FinalizerSnapshotContent}
 		_, err = c.contents.Update(ctx, content, metav1.UpdateOptions{})
@@ -128,6 +130,28 @@ func (c *controller) sync(ctx context.Context, snapshot *snapshotv1.VolumeSnapsh
 		err = c.copyStatus(ctx, snapshot, content)
 	}
 	return err
+}
+
+func isImport(snapshot *snapshotv1.VolumeSnapshot) bool {
+	return snapshot.Spec.Source.VolumeSnapshotContentName != nil
+}
+
+// contentOf returns nil unless the snapshot's content exists, and is bound to it or waits for it.
+func (c *controller) contentOf(ctx context.Context, snapshot *snapshotv1.VolumeSnapshot) (*snapshotv1.VolumeSnapshotContent, error) {
+	name := ptr.Deref(snapshot.Spec.Source.VolumeSnapshotContentName, "snapcontent-"+string(snapshot.UID))
+	content, err := c.contents.Get(ctx, name, metav1.GetOptions{})
+	if apierrors.IsNotFound(err) {
+		return nil, nil
+	}
+	if err != nil {
+		return nil, err
+	}
+	ref := content.Spec.VolumeSnapshotRef
+	waits := ref.UID == "" && ref.Namespace == snapshot.Namespace && ref.Name == snapshot.Name && snapshot.DeletionTimestamp == nil
+	if ref.UID != snapshot.UID && !waits {
+		return nil, nil
+	}
+	return content, nil
 }
 
 func (c *controller) createContent(ctx context.Context, snapshot *snapshotv1.VolumeSnapshot) error {
@@ -160,7 +184,10 @@ func (c *controller) createContent(ctx context.Context, snapshot *snapshotv1.Vol
 
 // holdClaim adds or removes the source's finalizer. The first snapshot that ends lets the claim go.
 func (c *controller) holdClaim(ctx context.Context, snapshot *snapshotv1.VolumeSnapshot, hold bool) (*corev1.PersistentVolumeClaim, error) {
-	claims := c.core.PersistentVolumeClaims(c.namespace)
+	if isImport(snapshot) {
+		return nil, nil
+	}
+	claims := c.core.PersistentVolumeClaims(snapshot.Namespace)
 	claim, err := claims.Get(ctx, *snapshot.Spec.Source.PersistentVolumeClaimName, metav1.GetOptions{})
 	switch {
 	case apierrors.IsNotFound(err) && !hold:
@@ -199,7 +226,7 @@ func (c *controller) copyStatus(ctx context.Context, snapshot *snapshotv1.Volume
 		}
 	}
 	snapshot.Status = status
-	_, err := c.snapshots.UpdateStatus(ctx, snapshot, metav1.UpdateOptions{})
+	_, err := c.snapshots.VolumeSnapshots(snapshot.Namespace).UpdateStatus(ctx, snapshot, metav1.UpdateOptions{})
 	return err
 }
 
@@ -222,12 +249,12 @@ func (c *controller) delete(ctx context.Context, snapshot *snapshotv1.VolumeSnap
 		return err
 	}
 	snapshot.Finalizers = without(snapshot.Finalizers, holdsSnapshot)
-	_, err := c.snapshots.Update(ctx, snapshot, metav1.UpdateOptions{})
+	_, err := c.snapshots.VolumeSnapshots(snapshot.Namespace).Update(ctx, snapshot, metav1.UpdateOptions{})
 	return err
 }
 
 func (c *controller) checkNoRestore(ctx context.Context, snapshot *snapshotv1.VolumeSnapshot) error {
-	claims, err := c.core.PersistentVolumeClaims(c.namespace).List(ctx, metav1.ListOptions{})
+	claims, err := c.core.PersistentVolumeClaims(snapshot.Namespace).List(ctx, metav1.ListOptions{})
 	if err != nil {
 		return err
 	}

@@ -32,8 +32,12 @@ func (f Finder) build(ctx context.Context, tool Tool) error {
 	// The go command copies its output into place, and an interrupted copy must not pass for the program.
 	scratch := filepath.Join(f.Bin(), ".build")
 	defer os.Remove(scratch)
-	cmd := exec.CommandContext(ctx, "go", "build", "-buildvcs=false", "-gcflags=all=-dwarf=false",
-		"-ldflags=-w "+source.LinkerFlags, "-o", scratch, source.Package)
+	args := []string{"build"}
+	if source.IsTest {
+		args = []string{"test", "-c", "-vet=off"}
+	}
+	args = append(args, "-buildvcs=false", "-gcflags=all=-dwarf=false", "-ldflags=-w "+source.LinkerFlags, "-o", scratch, source.Package)
+	cmd := exec.CommandContext(ctx, "go", args...)
 	cmd.Dir = filepath.Join(modules, source.Module)
 	// The compiler is faster with more memory.
 	cmd.Env = append(os.Environ(), "CGO_ENABLED=0", "GOGC=400")

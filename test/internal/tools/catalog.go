@@ -43,6 +43,8 @@ type Source struct {
 	// Module is a folder of [Finder.Modules], whose go.mod requires Package.
 	Module, Package string
 	LinkerFlags     string
+	// IsTest says that the program is the package's test.
+	IsTest bool
 }
 
 func (t Tool) program() string { return cmp.Or(t.Program, t.Name) }
@@ -73,6 +75,10 @@ func Catalog() []Tool {
 		kube("kube-scheduler", "kubernetes-server"),
 		kube("kubelet", "kubernetes-node"),
 		kube("kubectl", "kubernetes-client"),
+		kubeTest("e2e.test", Source{Package: "k8s.io/kubernetes/test/e2e", IsTest: true}),
+		kubeTest("ginkgo", Source{Package: "github.com/onsi/ginkgo/v2/ginkgo"}),
+		// Its makers publish it only inside an image.
+		{Name: "agnhost", Version: NewestKubernetes, Source: Source{Module: "kubernetes", Package: "k8s.io/kubernetes/test/images/agnhost"}},
 		helm("helm", "4.2.0"),
 		helm("helm3", "3.19.0"),
 		{
@@ -101,6 +107,18 @@ func kube(name, condaPackage string) Tool {
 	}
 	if release == NewestKubernetes {
 		tool.Source = Source{Module: "kubernetes", Package: "k8s.io/kubernetes/cmd/" + name, LinkerFlags: versionFlags(release)}
+	}
+	return tool
+}
+
+// kubeTest is a program of Kubernetes' own test suite.
+func kubeTest(name string, source Source) Tool {
+	release := Kubernetes()
+	url := fmt.Sprintf("https://dl.k8s.io/v%s/kubernetes-test-%s-%s.tar.gz", release, runtime.GOOS, runtime.GOARCH)
+	tool := Tool{Name: name, Version: release, Exact: true, URL: url, ChecksumURL: url + ".sha256"}
+	if release == NewestKubernetes {
+		source.Module, source.LinkerFlags = "kubernetes", versionFlags(release)
+		tool.Source = source
 	}
 	return tool
 }

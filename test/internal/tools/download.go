@@ -26,6 +26,9 @@ const (
 
 // download puts a release into Bin. Nothing is unpacked before its checksum has been verified.
 func (f Finder) download(ctx context.Context, tool Tool) error {
+	if tool.URL == "" {
+		return errNotThisWay
+	}
 	var sums strings.Builder
 	if err := f.fetch(ctx, tool.ChecksumURL, &sums, maxChecksums); err != nil {
 		return err

@@ -6,13 +6,16 @@ import (
 	"fmt"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"testing"
 	"time"
 
+	appsv1 "k8s.io/api/apps/v1"
+	corev1 "k8s.io/api/core/v1"
 	storagev1 "k8s.io/api/storage/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"sigs.k8s.io/yaml"
 
-	"github.com/csi-outrigger/outrigger/pkg/wellknown"
 	"github.com/csi-outrigger/outrigger/test/internal/harness"
 	"github.com/csi-outrigger/outrigger/test/internal/snapshotcontroller"
 	"github.com/csi-outrigger/outrigger/test/internal/testdriver"
@@ -47,11 +50,11 @@ func TestStorageSuiteWithTestDriver(t *testing.T) {
 func TestStorageSuiteWithHostPath(t *testing.T) {
 	plugin, err := harness.Peer("hostpathplugin")
 	if err != nil {
-		t.Fatalf("%v. Build it from kubernetes-csi/csi-driver-host-path, or leave it out with DRIVERS=TestDriver", err)
+		t.Fatalf("%v. Build it from kubernetes-csi/csi-driver-host-path with its Makefile, or leave it out with DRIVERS=TestDriver", err)
 	}
 	suite := newSuite(t, harness.Options{PeerSnapshots: true})
 	ours, ourSocket := withHostPath(t, suite.Cluster, plugin, "outrigger")
-	ours.startOutrigger(ourSocket, "--feature-gates=CSIVolumeGroupSnapshot=true")
+	ours.startOutrigger(ourSocket)
 	theirs, theirSocket := withHostPath(t, suite.Cluster, plugin, "upstream")
 	theirs.startUpstream(theirSocket)
 
@@ -81,7 +84,8 @@ func withHostPath(t *testing.T, cluster *harness.Cluster, plugin, id string) (co
 	s := cluster.Scenario(t, harness.Setup{ID: id})
 	socket := &testdriver.Socket{Endpoint: testdriver.Endpoint{Path: filepath.Join(s.Dir, "hostpath.sock")}}
 	driver, err := harness.StartProcess(exec.Command(plugin, "--drivername="+s.DriverName, "--endpoint=unix://"+socket.Path,
-		"--nodeid="+nodeName, "--statedir="+s.Dir+"/backend", "--enable-attach", "--enable-controller-modify-volume",
+		"--nodeid="+nodeName, "--statedir="+s.Dir+"/backend", "--enable-attach",
+		"--enable-controller-modify-volume", "--accepted-mutable-parameter-names=tier",
 	), s.Dir+"/hostpath.log")
 	s.Must(err)
 	t.Cleanup(driver.Kill)
@@ -95,17 +99,23 @@ func withHostPath(t *testing.T, cluster *harness.Cluster, plugin, id string) (co
 	return contender{Scenario: s, topologyKey: "topology.hostpath.csi/node", hasInlineVolumes: true, hasGroups: true}, socket
 }
 
-func (c contender) startOutrigger(socket *testdriver.Socket, args ...string) {
-	rights := harness.OutriggerRBAC(wellknown.RoleResizer, wellknown.RoleSnapshotter)
-	if c.hasGroups {
-		rights = rights.With(harness.Rule("groupsnapshot.storage.k8s.io",
-			"volumegroupsnapshotclasses volumegroupsnapshotcontents volumegroupsnapshotcontents/status", "get list watch update patch"))
+// startOutrigger runs the sidecar as a process, with the chart's arguments and permissions.
+func (c contender) startOutrigger(socket *testdriver.Socket) {
+	render := func(template string) string {
+		return c.Helm("template", "x", "charts/outrigger", "--show-only=templates/"+template,
+			"--set=driver.name="+c.DriverName, "--set=driver.image=unused", "--set=http.enabled=false")
 	}
-	args = append(args, "--controllers=all", "--leader-election")
+	c.Kubectl("create", "--filename="+write(c.Scenario, "rbac.yaml", render("serviceaccount.yaml")+render("rbac.yaml")))
+	var workload appsv1.Deployment
+	c.Must(yaml.Unmarshal([]byte(render("workload.yaml")), &workload))
+	pod := workload.Spec.Template.Spec
+	sidecar := pod.Containers[slices.IndexFunc(pod.Containers, func(c corev1.Container) bool { return c.Name == "outrigger" })]
+	args := append(sidecar.Args, "--csi-address="+socket.Path)
+
 	// The harness would build into the checkout, which is read-only here.
 	binary := filepath.Join(c.Dir, "outrigger")
 	c.Output(exec.CommandContext(c.Ctx, "go", "build", "-buildvcs=false", "-tags=grpcnotrace", "-o", binary, repository+"/cmd/outrigger"))
-	c.NewSidecar(harness.SidecarOptions{Binary: binary, Socket: socket, Account: c.Account(rights), Args: args}).Start()
+	c.NewSidecar(harness.SidecarOptions{Binary: binary, Socket: socket, Account: pod.ServiceAccountName, Args: args}).Start()
 }
 
 func (c contender) startUpstream(socket *testdriver.Socket) {

@@ -61,10 +61,10 @@ func (c controller) volumeFor(r *csi.CreateVolumeRequest) (*Volume, error) {
 	return v, nil
 }
 
-// checkMutable supports every key but those that start with "XXX", as the sanity suite's unknown ones do.
+// checkMutable supports every key but those that start with "xx" in any case, as the unknown ones of Kubernetes' suites do.
 func checkMutable(parameters map[string]string) error {
 	for key := range parameters {
-		if strings.HasPrefix(key, "XXX") {
+		if strings.HasPrefix(strings.ToLower(key), "xx") {
 			return status.Errorf(codes.InvalidArgument, "the mutable parameter %s is not supported", key)
 		}
 	}

@@ -43,8 +43,8 @@ func (s *session) migrateCommand() *cobra.Command {
 		Short: "Rewrite a driver's manifests to run Outrigger",
 		Long: `Replace the csi-provisioner and csi-attacher containers in a driver's manifests with Outrigger,
 and add the RBAC that it needs. With --controllers=all, csi-resizer, csi-snapshotter and livenessprobe
-go too. Every other line stays as it is. The result goes to standard output and the notes to
-standard error. No cluster is contacted. It also works as Helm's post-renderer and as a KRM function.`,
+go too. Every other line stays as it is, and so does a node plugin. The result goes to standard output
+and the notes to standard error. No cluster is contacted. It also works as Helm's post-renderer and as a KRM function.`,
 		Example: `  kubectl outrigger migrate -f controller.yaml | diff controller.yaml -
   kubectl kustomize base | kubectl outrigger migrate --output=patch > outrigger/kustomization.yaml`,
 		Args: func(_ *cobra.Command, args []string) error {
@@ -88,6 +88,11 @@ func (m *migration) bind(flags *pflag.FlagSet, version string) {
 	flags.StringVar(&m.Driver, "driver", "", "The driver's name, if the manifests do not tell it; it narrows the journal's RBAC")
 	flags.StringSliceVar(&m.FromVersions, "from-version", nil,
 		"Upstream's releases, if the images do not tell them, as provisioner=v4.0.1,attacher=v3.5.0; a version alone is the provisioner's")
+	flags.StringArrayVar(&m.Args, "arg", nil, "A flag to add to Outrigger's, as --arg=--audit-interval=1h; repeat it for more")
+	flags.BoolVar(&m.Monitoring, "monitoring", false, "Add a metrics port, a PodMonitor and the alerts, for the Prometheus Operator")
+	flags.StringToStringVar(&m.MonitoringLabels, "monitoring-labels", nil,
+		"Labels by which your Prometheus selects the PodMonitor and the alerts, as release=prometheus")
+	flags.BoolVar(&m.NodePlugins, "node-plugins", false, "Also replace a node plugin's livenessprobe, which restarts it on every node")
 }
 
 func (m *migration) run(cmd *cobra.Command) error {
@@ -165,12 +170,13 @@ func replaceFile(name string, data []byte) error {
 
 func (s *session) rbacCommand() *cobra.Command {
 	var opts migrate.Options
-	var account string
+	var account, file string
 	cmd := &cobra.Command{
 		Use:   "rbac --driver NAME --service-account NAME",
-		Short: "Print the permissions that Outrigger uses beyond upstream's",
-		Long: `Print roles and bindings with the permissions that the manifests of upstream's sidecars may lack.
-It is for a driver whose operator lets you change only the sidecars' images. No cluster is contacted.`,
+		Short: "Print the permissions that Outrigger uses",
+		Long: `Print roles and bindings with the permissions that Outrigger uses, apart from Secrets. It is for a driver whose
+operator lets you change only the sidecars' images. With -f, it leaves out what the roles and bindings in
+that file grant already. No cluster is contacted.`,
 		Example: "  kubectl outrigger rbac --driver csi.example.com -n storage --service-account csi-controller | kubectl apply -f -",
 		Args:    cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
@@ -181,7 +187,14 @@ It is for a driver whose operator lets you change only the sidecars' images. No 
 				return errors.New("name the service account of the driver's controller pod with --service-account")
 			}
 			opts.Namespace = s.offlineNamespace()
-			text, err := migrate.Permissions(account, opts)
+			var present []byte
+			if file != "" {
+				var err error
+				if present, err = readInput(file, cmd.InOrStdin()); err != nil {
+					return err
+				}
+			}
+			text, err := migrate.Permissions(account, present, opts)
 			if err == nil {
 				_, err = cmd.OutOrStdout().Write(text)
 			}
@@ -191,5 +204,7 @@ It is for a driver whose operator lets you change only the sidecars' images. No 
 	cmd.Flags().StringVar(&opts.Driver, "driver", "", "The driver's name")
 	cmd.Flags().StringVar(&account, "service-account", "", "The service account of the driver's controller pod, in the namespace of -n")
 	cmd.Flags().StringSliceVar(&opts.Controllers, "controllers", nil, "The sidecars that Outrigger stands in for: "+sidecarChoices)
+	cmd.Flags().StringArrayVar(&opts.Args, "arg", nil, "A flag of Outrigger's that needs permissions, as --arg=--audit-interval=1h")
+	cmd.Flags().StringVarP(&file, "filename", "f", "", "File with the roles and bindings that the account has, or - for standard input")
 	return cmd
 }

@@ -30,6 +30,13 @@ type Options struct {
 	Namespace string
 	// FromVersions are upstream's releases, as provisioner=v4.0.1. They beat the images' tags. One without a name is the provisioner's.
 	FromVersions []string
+	// Args are flags to add to each Outrigger that runs a role.
+	Args []string
+	// Monitoring adds a metrics port, a PodMonitor and the alerts. The two objects get MonitoringLabels.
+	Monitoring       bool
+	MonitoringLabels map[string]string
+	// NodePlugins lets a DaemonSet change for the sake of its liveness probe alone.
+	NodePlugins bool
 	// AsPatch asks for a Kustomize component in place of the rewritten file.
 	AsPatch bool
 }

@@ -249,7 +249,7 @@ type (
 )
 
 // Permissions prints the RBAC that a migration would add for a service account in Options.Namespace, whose sidecars elect a leader.
-func Permissions(account string, opts Options) ([]byte, error) {
+func Permissions(account string, present []byte, opts Options) ([]byte, error) {
 	choice, err := chosen(opts.Controllers)
 	if err != nil {
 		return nil, err
@@ -269,7 +269,11 @@ func Permissions(account string, opts Options) ([]byte, error) {
 		elects := arguments{{name: "leader-election", value: "true"}}
 		w.replaced = append(w.replaced, &sidecar{role: spec, roles: []string{name}, home: w.home, args: elects})
 	}
-	access := newAccess(nil, opts)
+	file, err := manifest.Parse(present)
+	if err != nil {
+		return nil, err
+	}
+	access := newAccess(flatten(file.Docs, nil), opts)
 	if err := access.grant(w); err != nil {
 		return nil, err
 	}

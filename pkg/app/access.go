@@ -6,7 +6,6 @@ import (
 	"maps"
 	"slices"
 	"strings"
-	"time"
 
 	authenticationv1 "k8s.io/api/authentication/v1"
 	coordinationv1 "k8s.io/api/coordination/v1"
@@ -18,12 +17,8 @@ import (
 	"github.com/csi-outrigger/outrigger/pkg/internal/cluster"
 	"github.com/csi-outrigger/outrigger/pkg/internal/journal"
 	"github.com/csi-outrigger/outrigger/pkg/internal/role"
-	"github.com/csi-outrigger/outrigger/pkg/internal/syncx"
 	"github.com/csi-outrigger/outrigger/pkg/wellknown"
 )
-
-// accessPoll is how often a role that was dropped asks for its permissions again.
-const accessPoll = 5 * time.Second
 
 // grantedRole is a role, and the answer on its permissions.
 type grantedRole struct {
@@ -87,7 +82,7 @@ func (s *sidecar) has(r *configuredRole, permissions []role.Permission) bool {
 }
 
 // checkAccess asks the API server what this process may do, and sets the roles that run.
-// A missing essential permission is an error; the missing optional ones make one warning.
+// A missing essential permission turns its role off; the missing optional ones make one warning.
 func (s *sidecar) checkAccess(ctx context.Context) error {
 	chosen := s.options.chosenRoles()
 	var rules []cluster.Rule
@@ -106,48 +101,37 @@ func (s *sidecar) checkAccess(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	s.api.updater.Use(s.access)
 	for _, r := range chosen {
-		if err := s.admit(ctx, &grantedRole{r, s.grantsFor(r, s.options.specs.Permissions(r.spec))}); err != nil {
-			return err
-		}
+		s.admit(ctx, &grantedRole{r, s.grantsFor(r, s.options.specs.Permissions(r.spec))})
 	}
+	s.announceOff(ctx)
 	s.warnOfLosses()
 	return nil
 }
 
-// admit adds a role that has its essential permissions. After a restart one that lacks them is left out, since the others were at work.
-func (s *sidecar) admit(ctx context.Context, r *grantedRole) error {
-	missing := r.missingEssentials()
-	if len(missing) == 0 {
-		s.roles = append(s.roles, r)
-		return s.checkRequiredJournal(r)
-	}
+// admit adds a role to those that run, or to those that are off.
+func (s *sidecar) admit(ctx context.Context, r *grantedRole) {
+	missing := append(r.missingEssentials(), s.missingForRequiredJournal(r)...)
 	needed := r.spec.NeededIf == "" || s.holds(r.spec.NeededIf) || r.role.Needs(s.facts()).Conditions[r.spec.NeededIf]
-	if !needed && !s.options.isNamed(r.spec) {
+	switch {
+	case len(missing) == 0:
+		s.roles = append(s.roles, r)
+	case needed || s.options.isNamed(r.spec):
+		s.off = append(s.off, offRole{r, missing})
+	default:
 		klog.FromContext(ctx).Info("A role is off: the driver has no use for it, and its permissions are missing", "role", r.spec.Name)
-		return nil
 	}
-	err := fmt.Errorf("the %s lacks permissions; add these rules, or leave the role out of --controllers: %s", r.spec.Name, listRules(missing))
-	if !s.restarted {
-		return err
-	}
-	s.awaited = append(s.awaited, missing...)
-	s.reportUnready(ctx, "A role starts as soon as it has its permissions", err)
-	return nil
 }
 
-func (s *sidecar) checkRequiredJournal(r *grantedRole) error {
+func (s *sidecar) missingForRequiredJournal(r *grantedRole) (missing []cluster.Rule) {
 	if s.options.journal.mode != journalRequired || r.spec.Journal == nil || !r.spec.Journal.Required {
 		return nil
 	}
-	var missing []cluster.Rule
 	for _, g := range s.grantsFor(r.configuredRole, r.spec.JournalPermissions()) {
 		missing = append(missing, g.missing...)
 	}
-	if len(missing) > 0 {
-		return fmt.Errorf("--journal=required lacks permissions; add these rules: %s", listRules(missing))
-	}
-	return nil
+	return missing
 }
 
 func (s *sidecar) warnOfLosses() {
@@ -171,7 +155,7 @@ func (s *sidecar) warnOfLosses() {
 
 // cachedResources returns those whose shared caches the roles need and may have.
 func (s *sidecar) cachedResources() (resources []string) {
-	for _, r := range s.roles {
+	for _, r := range s.startedRoles() {
 		for _, g := range r.grants {
 			if g.Cached && len(g.missing) == 0 {
 				resources = append(resources, g.Resource)
@@ -179,23 +163,6 @@ func (s *sidecar) cachedResources() (resources []string) {
 		}
 	}
 	return resources
-}
-
-// untilGranted returns a context that ends when any of the rules has been granted in full.
-func (s *sidecar) untilGranted(ctx context.Context, rules []cluster.Rule) context.Context {
-	ctx, stop := context.WithCancel(ctx)
-	client := s.api.client(unlimited, 0)
-	go func() {
-		defer stop()
-		for syncx.Sleep(ctx, accessPoll) {
-			access, err := cluster.Review(ctx, client, rules)
-			if err == nil && len(access.Missing(rules...)) < len(rules) {
-				klog.FromContext(ctx).Info("Permissions were granted; restarting the roles")
-				return
-			}
-		}
-	}()
-	return ctx
 }
 
 func listRules(rules []cluster.Rule) string {
@@ -282,7 +249,7 @@ func (s *sidecar) journalOf(spec role.Spec, client kubernetes.Interface, inConfi
 // own, and a right to Leases does not reveal it. Other kinds of user may have none, and then anyone can make a seal.
 func (s *sidecar) findSealKey(ctx context.Context) error {
 	keepsJournal := func(r *grantedRole) bool { return r.spec.Journal != nil }
-	if !s.holds(role.Journaled) || !slices.ContainsFunc(s.roles, keepsJournal) {
+	if !s.holds(role.Journaled) || !slices.ContainsFunc(s.startedRoles(), keepsJournal) {
 		return nil
 	}
 	reviews := s.api.client(unlimited, 0).AuthenticationV1().SelfSubjectReviews()

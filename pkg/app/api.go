@@ -19,6 +19,8 @@ import (
 	"k8s.io/client-go/tools/clientcmd"
 	"k8s.io/component-base/metrics/legacyregistry"
 	_ "k8s.io/component-base/metrics/prometheus/restclient" // counts client-go's requests in legacyregistry
+
+	"github.com/csi-outrigger/outrigger/pkg/internal/cluster"
 )
 
 const serviceAccountNamespace = "/var/run/secrets/kubernetes.io/serviceaccount/namespace"
@@ -27,6 +29,8 @@ const serviceAccountNamespace = "/var/run/secrets/kubernetes.io/serviceaccount/n
 type api struct {
 	config *rest.Config
 	http   *http.Client
+	// updater is part of http.
+	updater *cluster.Updater
 	// namespace is Outrigger's own. leaseNamespace follows upstream's rule, which ignores the kubeconfig.
 	namespace, leaseNamespace string
 }
@@ -42,6 +46,8 @@ func connectAPI(o *options, version string) (*api, error) {
 	config.QPS, config.Burst = cmp.Or(o.api.qps, unlimited), o.api.burst
 	// Unpacking lists would cost more CPU than sending them does inside a cluster.
 	config.DisableCompression = true
+	updater := &cluster.Updater{}
+	config.Wrap(updater.Wrap)
 	client, err := rest.HTTPClientFor(config)
 	if err != nil {
 		return nil, fmt.Errorf("--kubeconfig: %w", err)
@@ -49,7 +55,7 @@ func connectAPI(o *options, version string) (*api, error) {
 	mounted, _ := os.ReadFile(serviceAccountNamespace)
 	pod := cmp.Or(os.Getenv("POD_NAMESPACE"), strings.TrimSpace(string(mounted)))
 	a := &api{
-		config: config, http: client,
+		config: config, http: client, updater: updater,
 		namespace:      cmp.Or(o.journal.namespace, pod, contextNamespace, metav1.NamespaceDefault),
 		leaseNamespace: cmp.Or(o.election.namespace, pod, metav1.NamespaceDefault),
 	}

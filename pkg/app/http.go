@@ -34,7 +34,7 @@ func (p *process) serveHTTP() error {
 	mux := http.NewServeMux()
 	// Live means only that: a restart mends neither the API server nor the driver.
 	mux.Handle(pathLive, check(func() error { return nil }))
-	mux.Handle(pathReady, check(p.checkReady))
+	mux.HandleFunc(pathReady, p.serveReady)
 	mux.Handle(pathElection, check(p.checkElection))
 	if p.options.http.pprof {
 		mux.HandleFunc(pathProfiles, pprof.Index)
@@ -80,6 +80,16 @@ func (p *process) gather() ([]*dto.MetricFamily, error) {
 		registries = append(registries, s.registry)
 	}
 	return registries.Gather()
+}
+
+// serveReady follows its verdict with a line for each role that is off while others run.
+func (p *process) serveReady(w http.ResponseWriter, r *http.Request) {
+	check(p.checkReady).ServeHTTP(w, r)
+	if s := p.current.Load(); s != nil && s.leaders.Load() != nil && len(s.roles) > 0 {
+		for _, cause := range s.whyOff() {
+			_, _ = fmt.Fprint(w, "\n", cause)
+		}
+	}
 }
 
 func (p *process) checkReady() error {

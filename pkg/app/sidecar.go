@@ -39,8 +39,7 @@ type sidecar struct {
 	access  cluster.Access
 	roles   []*grantedRole
 	sealKey []byte
-	// awaited are the permissions for lack of which a role was dropped.
-	awaited []cluster.Rule
+	off     []offRole
 	cluster *cluster.Cluster
 	events  *report.Events
 	leaders atomic.Pointer[leader.Set] // nil until the caches are loaded
@@ -86,8 +85,8 @@ func (s *sidecar) run(ctx context.Context) error {
 	if err := s.findSealKey(ctx); err != nil {
 		return err
 	}
-	if len(s.awaited) > 0 {
-		ctx = s.untilGranted(ctx, s.awaited)
+	if len(s.off) > 0 {
+		ctx = s.untilGranted(ctx)
 	}
 
 	shared := s.api.limited()
@@ -108,7 +107,7 @@ func (s *sidecar) run(ctx context.Context) error {
 	s.leaders.Store(leaders)
 	klog.FromContext(ctx).Info("Ready", "version", s.version, "driver", s.driver.Name, "roles", s.roleNames(), "identity", s.identity)
 	leaders.Run(ctx)
-	// With every role dropped, Run returns at once.
+	// With every role off, Run returns at once.
 	<-ctx.Done()
 
 	flush, cancel := context.WithTimeout(services.ctx, time.Second)
@@ -126,7 +125,8 @@ func (s *sidecar) reportUnready(ctx context.Context, consequence string, cause e
 	s.unready.Store(&cause)
 }
 
-// ready returns nil if all that was asked for runs or stands by.
+// ready returns nil if the roles run or stand by. One that is off does not count unless all are: an unready
+// pod would hold up a rollout, and with it the roles that work.
 func (s *sidecar) ready() error {
 	if err := s.driver.Ready(); err != nil {
 		return err
@@ -136,6 +136,9 @@ func (s *sidecar) ready() error {
 	}
 	if s.leaders.Load() == nil {
 		return errors.New("waiting for the API server")
+	}
+	if len(s.roles) == 0 {
+		return errors.Join(s.whyOff()...)
 	}
 	return nil
 }
@@ -176,9 +179,18 @@ func (s *sidecar) startRoles(services *services) (*leader.Set, error) {
 	}
 	inUse := inuse.NewChecker(s.cluster)
 	guards := s.startGuards(inUse, services)
-	for _, r := range s.roles {
+	guardedEnv := func(r *grantedRole) *role.Env {
 		env := s.envFor(r.configuredRole)
 		env.InUse, env.Guard = inUse, guards[r.spec.Name]
+		return env
+	}
+	for _, r := range s.off {
+		if err := s.startOff(r, guardedEnv(r.grantedRole), services); err != nil {
+			return nil, err
+		}
+	}
+	for _, r := range s.roles {
+		env := guardedEnv(r)
 		lead, err := r.role.Start(env)
 		if err != nil {
 			return nil, err

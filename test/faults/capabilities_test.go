@@ -137,7 +137,10 @@ func TestARoleThatLacksPermissionsForANewCapabilityWaitsForThemAlone(t *testing.
 	sidecar := s.NewSidecar(harness.SidecarOptions{Account: account, Args: noRetry()}).Start()
 
 	comeBackWith(s, testdriver.CapPublish)
-	waitUnreadyBecause(s, sidecar, "csinodes")
+	s.Until("/readyz to pass, and to name the rule", func() bool {
+		status, body := sidecar.Get("/readyz")
+		return status == http.StatusOK && strings.Contains(body, "csinodes")
+	})
 	va := s.Attachment(s.WaitBound(s.Claim("data", s.Class("fast"))), s.Node("n1", ""))
 
 	s.Grant(account, harness.RBAC{}.With(harness.Rule(storagev1.GroupName, "csinodes", "list watch")))

@@ -15,26 +15,46 @@ import (
 	"github.com/csi-outrigger/outrigger/test/internal/testdriver"
 )
 
-func TestAMissingEssentialPermissionIsAnErrorThatPrintsTheRule(t *testing.T) {
+func TestAMissingEssentialPermissionTurnsOffJustItsRolesAndPrintsTheRule(t *testing.T) {
 	t.Parallel()
-	for resource, flags := range map[string][]string{
-		"persistentvolumes":        nil,
-		"persistentvolumeclaims":   nil,
-		"storageclasses":           nil,
-		"volumeattachments":        nil,
-		"volumeattachments/status": nil,
-		"csinodes":                 nil,
-		"leases":                   {"--leader-election"},
-		"configmaps":               {"--journal=required"},
+	for resource, c := range map[string]struct {
+		flags []string
+		off   string
+		// seesClaims says that the provisioner may list the claims that wait for it.
+		seesClaims bool
+	}{
+		"persistentvolumes":        {off: "provisioner attacher", seesClaims: true},
+		"persistentvolumeclaims":   {off: "provisioner"},
+		"storageclasses":           {off: "provisioner", seesClaims: true},
+		"volumeattachments":        {off: "provisioner attacher", seesClaims: true},
+		"volumeattachments/status": {off: "attacher"},
+		"csinodes":                 {off: "attacher"},
+		"leases":                   {flags: []string{"--leader-election"}, off: "provisioner attacher", seesClaims: true},
+		"configmaps":               {flags: []string{"--journal=required"}, off: "provisioner", seesClaims: true},
 	} {
 		t.Run(resource, func(t *testing.T) {
 			s := cluster.Scenario(t, publishing())
-			s.Claim("data", s.Class("fast"))
-			sidecar := s.NewSidecar(harness.SidecarOptions{Args: flags, Account: s.Account(harness.OutriggerRBAC().Without(resource))}).Launch()
-			if code := sidecar.WaitExit(); code != 1 {
-				t.Errorf("the exit code is %d, want 1", code)
+			claim, rule := s.Claim("data", s.Class("fast")), "resources: ["+resource+"]"
+			sidecar := s.NewSidecar(harness.SidecarOptions{Args: c.flags, Account: s.Account(harness.OutriggerRBAC().Without(resource))}).Start()
+			sidecar.WaitLog("apiGroups", rule, "verbs")
+			status, body := sidecar.Get("/readyz")
+			if allAreOff := c.off == "provisioner attacher"; (status != http.StatusOK) != allAreOff {
+				t.Errorf("/readyz answers %d: %s", status, body)
 			}
-			sidecar.WaitLog("apiGroups", "resources: ["+resource+"]", "verbs")
+			for _, role := range []string{wellknown.RoleProvisioner, wellknown.RoleAttacher} {
+				if strings.Contains(body, "the "+role+" is off") != strings.Contains(c.off, role) {
+					t.Errorf("want only these to be off: %s. /readyz answers: %s", c.off, body)
+				}
+			}
+			if c.off == wellknown.RoleAttacher {
+				s.Attachment(s.WaitBound(claim), s.Node("n1", ""))
+				s.WaitEvent(claim, wellknown.ReasonAttachFailed, "attacher is off", rule)
+				expectCalls(s, testdriver.Publish, 0)
+				return
+			}
+			if c.seesClaims {
+				s.WaitEvent(claim, wellknown.ReasonProvisioningFailed, "provisioner is off", rule)
+			}
 			expectCalls(s, testdriver.Create, 0)
 		})
 	}

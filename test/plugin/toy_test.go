@@ -95,7 +95,8 @@ func TestARoleIsOnePackageAndOneLine(t *testing.T) {
 		Args: []string{"--controllers=provisioner,greeter", "--leader-election", "--greeting=Ahoy", "--greeter-worker-threads=2"},
 	}
 	refused := s.NewSidecar(options).Launch()
-	refused.WaitLog("the greeter lacks permissions", "resources: [greetings]")
+	refused.WaitLog("the greeter is off", "resources: [greetings]")
+	refused.Terminate()
 
 	t.Log("The chart names it, and grants it all that it needs.")
 	rendered := s.Helm("template", s.Namespace, dir+"/tree/charts/outrigger",

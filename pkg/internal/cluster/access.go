@@ -3,6 +3,7 @@ package cluster
 import (
 	"context"
 	"fmt"
+	"slices"
 	"strings"
 
 	"golang.org/x/sync/errgroup"
@@ -38,6 +39,8 @@ func (r Rule) String() string {
 // Access is the API server's answer on a set of rules.
 type Access struct {
 	denied map[authorizationv1.ResourceAttributes]bool
+	// updated are the resources whose patches count as granted, because an Updater can stand in.
+	updated sets.Set[string]
 }
 
 func (r Rule) attributes(verb string) authorizationv1.ResourceAttributes {
@@ -52,8 +55,39 @@ func (r Rule) attributes(verb string) authorizationv1.ResourceAttributes {
 	}
 }
 
-// Review asks the API server which of the rules this process has been granted.
+// Review asks the API server which of the rules this process has been granted. Get and update together count as patch.
 func Review(ctx context.Context, client kubernetes.Interface, rules []Rule) (Access, error) {
+	access, err := ask(ctx, client, rules)
+	if err != nil {
+		return Access{}, err
+	}
+	unpatchable := slices.DeleteFunc(access.Missing(rules...), func(r Rule) bool { return !slices.Contains(r.Verbs, "patch") })
+	var substitutes []Rule
+	for _, rule := range unpatchable {
+		substitutes = append(substitutes, rule.inPlaceOfPatch()...)
+	}
+	substitute, err := ask(ctx, client, substitutes)
+	if err != nil {
+		return Access{}, err
+	}
+	for _, rule := range unpatchable {
+		if substitute.Has(rule.inPlaceOfPatch()...) {
+			delete(access.denied, rule.attributes("patch"))
+			access.updated.Insert(rule.Resource)
+		}
+	}
+	return access, nil
+}
+
+// inPlaceOfPatch returns what an Updater needs. It reads the object itself, also to write its status.
+func (r Rule) inPlaceOfPatch() []Rule {
+	get, update := r, r
+	get.Resource, _, _ = strings.Cut(r.Resource, "/")
+	get.Verbs, update.Verbs = []string{"get"}, []string{"update"}
+	return []Rule{get, update}
+}
+
+func ask(ctx context.Context, client kubernetes.Interface, rules []Rule) (Access, error) {
 	var denied syncx.Map[authorizationv1.ResourceAttributes, bool]
 	questions := sets.New[authorizationv1.ResourceAttributes]()
 	for _, rule := range rules {
@@ -73,7 +107,7 @@ func Review(ctx context.Context, client kubernetes.Interface, rules []Rule) (Acc
 	if err := group.Wait(); err != nil {
 		return Access{}, err
 	}
-	return Access{denied: denied.Snapshot()}, nil
+	return Access{denied: denied.Snapshot(), updated: sets.New[string]()}, nil
 }
 
 // isAllowed tries a few times. Otherwise an API server that fails one request in fifty would fail nearly every Review.

@@ -41,6 +41,8 @@ type Cluster struct {
 	// caches and keepers are shared with the results of WithClient.
 	caches  *[]cache.Runner
 	keepers *[]func(context.Context)
+	// uncached are the resources whose added caches never run.
+	uncached []string
 }
 
 // New returns a Cluster with a cache for each of the given resources. They are empty until Run.
@@ -81,7 +83,9 @@ func New(client kubernetes.Interface, secrets *Secrets, scope Scope, cached ...s
 // AddCache returns a new cache that runs with the others, on standbys too. It must be called before Run.
 func AddCache[T any, P cache.Object[T]](c *Cluster, source cache.Source[T]) *cache.Cache[T, P] {
 	added := cache.New[T, P](source)
-	*c.caches = append(*c.caches, added)
+	if !slices.Contains(c.uncached, source.Resource) {
+		*c.caches = append(*c.caches, added)
+	}
 	return added
 }
 
@@ -89,6 +93,13 @@ func AddCache[T any, P cache.Object[T]](c *Cluster, source cache.Source[T]) *cac
 func (c *Cluster) WithClient(client kubernetes.Interface) *Cluster {
 	view := *c
 	view.Client = client
+	return &view
+}
+
+// WithoutCaches returns a Cluster in which AddCache gives a cache that stays empty, for resources that may not be listed.
+func (c *Cluster) WithoutCaches(resources []string) *Cluster {
+	view := *c
+	view.uncached = resources
 	return &view
 }
 

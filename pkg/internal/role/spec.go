@@ -60,6 +60,7 @@ type Role interface {
 	// Needs says which of the Spec's permissions apply.
 	Needs(facts Facts) Needs
 	// Start prepares what outlives the role's terms, before the caches run. It returns what to do in each term.
+	// It is also called for a role that is off for lack of a permission, which gets no term, and whose forbidden caches stay empty.
 	Start(env *Env) (lead func(*Term), err error)
 }
 
@@ -238,7 +239,7 @@ const WithLease = "the journal is kept in a Lease, which holds fewer records"
 type Need int
 
 const (
-	// Essential ends the start with an error.
+	// Essential keeps the role off until it is granted.
 	Essential Need = iota
 	// Optional gives a warning in the log.
 	Optional

@@ -208,7 +208,7 @@ func NewQueue[K comparable](env *Env, cfg queue.Config[K]) *queue.Queue[K] {
 
 // Host is the process around a role.
 type Host interface {
-	// Runs reports whether this process has a role.
+	// Runs reports whether this process has a role, and it is not off.
 	Runs(role string) bool
 	// NewClient returns a client with a rate limit of its own.
 	NewClient(qps float32, burst int) kubernetes.Interface

@@ -112,5 +112,5 @@ func TestAlertsFollowTheFeatures(t *testing.T) {
 			t.Errorf("%s ignores the selector: %s", alert.Alert, alert.Expr)
 		}
 	}
-	wantYAML(t, names, "[OutriggerAbsent, OutriggerDriverDown, OutriggerDriverErrors, OutriggerTrashFull]")
+	wantYAML(t, names, "[OutriggerAbsent, OutriggerDriverDown, OutriggerRoleOff, OutriggerDriverErrors, OutriggerTrashFull]")
 }

@@ -14,6 +14,13 @@
   summary: The CSI driver in pod {{ $labels.pod }} does not answer.
   runbook: Read the log of the driver's container in that pod, then the sidecar's, which says why the socket cannot be used.
 
+- alert: OutriggerRoleOff
+  expr: max by (role) (outrigger_role_off{SELECTOR}) == 1
+  for: 5m
+  severity: critical
+  summary: The {{ $labels.role }} is off, because it lacks a permission.
+  runbook: Add the RBAC rules that the sidecar's log names. The role then starts by itself.
+
 - alert: OutriggerNoLeader
   needs: elected
   expr: max by (name) (leader_election_master_status{SELECTOR}) == 0

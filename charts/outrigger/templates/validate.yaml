@@ -40,3 +40,14 @@
     {{- fail "serviceAccount.create=false needs serviceAccount.name: the existing ServiceAccount to use" -}}
   {{- end -}}
 {{- end -}}
+{{- $mistakes := "" -}}
+{{- $keys := list "delete-after" "param.NAME" "provisioning" "pv-annotations" "pv-labels" "recover" "trash-limit" "zone-key" "zones" -}}
+{{- range $v.storageClasses -}}
+  {{- $mistakes = print $mistakes (include "outrigger.classMistakes" (list "StorageClass" . $keys)) -}}
+{{- end -}}
+{{- range $v.volumeSnapshotClasses -}}
+  {{- $mistakes = print $mistakes (include "outrigger.classMistakes" (list "VolumeSnapshotClass" . (list "delete-after"))) -}}
+{{- end -}}
+{{- with $mistakes -}}
+  {{- fail (print "correct these classes in the values:" .) -}}
+{{- end -}}

@@ -69,6 +69,9 @@ const WithMessage = "m"
 // InTrash finds the PVs that are in their delete-after period, or that Outrigger retained at its end.
 const InTrash = "t"
 
+// Retained finds the Released PVs with the policy Retain that are not in their delete-after period.
+const Retained = "r"
+
 // OfHandle finds the PVs and attachments of a volume.
 func OfHandle(handle string) string { return "h" + handle }
 
@@ -134,6 +137,10 @@ func (s Scope) indexVolume(pv *corev1.PersistentVolume) []string {
 	}
 	if IsTrashed(pv) || mark.IsKeptFromTrash(pv) {
 		values = append(values, InTrash)
+	}
+	retains := pv.Spec.PersistentVolumeReclaimPolicy == corev1.PersistentVolumeReclaimRetain
+	if retains && pv.Status.Phase == corev1.VolumeReleased && !IsTrashed(pv) {
+		values = append(values, Retained)
 	}
 	return values
 }

@@ -179,7 +179,10 @@ func (r *provisionerRole) Start(env *role.Env) (func(*role.Term), error) {
 	}
 	env.InUse.Snapshots.Add(cfg.restores)
 	env.Waiting = func() []report.Subject { return waiting(env.Cluster) }
+	retained := newRetainedVolumes(env.Cluster, env.Registry)
 	return func(term *role.Term) {
+		retained.leads.Store(true)
+		defer retained.leads.Store(false)
 		var parts sync.WaitGroup
 		defer parts.Wait()
 		onNoRoom := func(string) {}

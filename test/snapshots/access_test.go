@@ -40,7 +40,8 @@ func (b *bed) expectNothingForbidden() {
 // ZFS LocalPV's chart has these rules.
 func TestUpdateOnAContentsStatusIsEnoughToTakeSnapshots(t *testing.T) {
 	const status = "volumesnapshotcontents/status"
-	b, _ := startWith(t, harness.OutriggerRBAC("snapshotter", "resizer").Without(status).With(harness.Rule(snapshotv1.GroupName, status, "update")))
+	rights := harness.OutriggerRBAC("snapshotter", "resizer").Without(status)
+	b, _ := startWith(t, rights.With(harness.Rule(snapshotv1.GroupName, status, "update")))
 	snapshot := b.snapshot("monday")
 	b.WaitReady(snapshot)
 	b.Delete(snapshot)

@@ -77,7 +77,8 @@ func TestAnUpdateInPlaceOfAPatchHasItsConditionsAndKeepsTheRestOfTheObject(t *te
 		t.Run(name, func(t *testing.T) {
 			api, updater := &scriptedAPI{codes: c.codes}, &Updater{}
 			updater.Use(Access{updated: sets.New(c.resource)})
-			request, _ := http.NewRequestWithContext(t.Context(), http.MethodPatch, "/api/v1/persistentvolumes/"+c.path, strings.NewReader(c.patch))
+			path := "/api/v1/persistentvolumes/" + c.path
+			request, _ := http.NewRequestWithContext(t.Context(), http.MethodPatch, path, strings.NewReader(c.patch))
 			request.Header.Set("Content-Type", string(c.kind))
 			response, err := updater.Wrap(api).RoundTrip(request)
 			if err != nil {

@@ -2,6 +2,7 @@ package resize_test
 
 import (
 	"slices"
+	"strings"
 	"testing"
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
@@ -123,10 +124,16 @@ func TestAnotherDriversAttributesClassIsNeverSent(t *testing.T) {
 	b.ChangeClass(b.claim, "foreign")
 	warning := b.WaitEvent(b.claim, wellknown.ReasonVolumeModifyFailed, foreign.Name, foreign.DriverName, b.DriverName)
 	expect(b, "the event's type", corev1.EventTypeWarning, warning.Type)
-	b.waitModifyStatus(corev1.PersistentVolumeClaimModifyVolumePending)
+	// Kubernetes' storage suite, like any script, waits for these two to learn that a change has failed.
+	b.waitModifyStatus(corev1.PersistentVolumeClaimModifyVolumeInfeasible)
+	isError := func(c corev1.PersistentVolumeClaimCondition) bool {
+		return c.Type == corev1.PersistentVolumeClaimVolumeModifyVolumeError && strings.Contains(c.Message, foreign.DriverName)
+	}
+	expect(b, "the claim has the error", true, slices.ContainsFunc(b.claim.Status.Conditions, isError))
 
 	b.ChangeClass(b.claim, "gold")
 	b.WaitClass(b.claim, "gold")
+	expect(b, "the claim has the error", false, slices.ContainsFunc(b.claim.Status.Conditions, isError))
 	expect(b, "the calls", []string{"gold"}, b.tiers())
 }
 

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	jsonpatch "gopkg.in/evanphx/json-patch.v4"
+	"google.golang.org/grpc/codes"
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/api/resource"
@@ -248,6 +249,24 @@ func markModifyError(claim *corev1.PersistentVolumeClaim, class string, failure 
 		Type:   corev1.PersistentVolumeClaimVolumeModifyVolumeError,
 		Reason: failure.Code.String(), Message: report.Clean(failure.Message, maxMessage), LastProbeTime: metav1.Now(),
 	})
+}
+
+// markRefused leaves a claim as a driver's InvalidArgument would, for a class that is never sent.
+func markRefused(claim *corev1.PersistentVolumeClaim, class string, cause error) {
+	claim.Status.ModifyVolumeStatus = &corev1.ModifyVolumeStatus{
+		TargetVolumeAttributesClassName: class, Status: corev1.PersistentVolumeClaimModifyVolumeInfeasible,
+	}
+	removeModifyConditions(claim)
+	setCondition(claim, condition{
+		Type:   corev1.PersistentVolumeClaimVolumeModifyVolumeError,
+		Reason: codes.InvalidArgument.String(), Message: report.Clean(cause.Error(), maxMessage), LastProbeTime: metav1.Now(),
+	})
+}
+
+func showsRefusal(claim *corev1.PersistentVolumeClaim, class string) bool {
+	status := claim.Status.ModifyVolumeStatus
+	return status != nil && status.TargetVolumeAttributesClassName == class &&
+		status.Status == corev1.PersistentVolumeClaimModifyVolumeInfeasible
 }
 
 func markModified(claim *corev1.PersistentVolumeClaim, class string) {

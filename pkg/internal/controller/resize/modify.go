@@ -91,7 +91,7 @@ func (x *modifier) try(ctx context.Context, m *modify) error {
 // errForeignClass is the cause when a class is for another driver. Kubernetes checks that only for a new volume.
 var errForeignClass = errors.New("its parameters are not sent")
 
-// readClass marks the claim Pending while the class that it asks for is missing, or is another driver's.
+// readClass marks the claim Pending while the class that it asks for is missing, and Infeasible while it is another driver's.
 func (x *modifier) readClass(ctx context.Context, m *modify) (*storagev1.VolumeAttributesClass, error) {
 	class, err := queue.CheckOrPoll(ctx, "attributes/"+m.target, func(ctx context.Context) (*storagev1.VolumeAttributesClass, error) {
 		class, err := x.env.Cluster.AttributesClass(ctx, m.target)
@@ -116,8 +116,10 @@ func (x *modifier) readClass(ctx context.Context, m *modify) (*storagev1.VolumeA
 
 // refuseForeign also ends a change that another resizer began, which could otherwise never make way for the next.
 func (x *modifier) refuseForeign(ctx context.Context, m *modify, cause error) error {
-	if err := x.markPending(ctx, m); err != nil {
-		return err
+	if !showsRefusal(m.claim, m.target) {
+		if err := x.claims.patch(ctx, m.claim, func(c *corev1.PersistentVolumeClaim) { markRefused(c, m.target, cause) }); err != nil {
+			return err
+		}
 	}
 	if wantedClass(m.claim) != m.target {
 		return queue.Race(cause)

@@ -26,16 +26,18 @@ type restoreOptions struct {
 	name                      string
 	timeout                   time.Duration
 	all, replace, yes, dryRun bool
+	cancel                    bool
 }
 
 func (s *session) restoreCommand() *cobra.Command {
 	o := &restoreOptions{session: s}
 	cmd := &cobra.Command{
 		Use:   "restore (pvc/NAME | PV | --all)",
-		Short: "Recreate the claim of a volume that is in its delete-after period",
+		Short: "Bring back a deleted claim or PV",
 		Long: `Recreate a deleted claim and bind it to its old volume, which no other claim can take meanwhile.
 The claim gets its old name, labels, annotations and request. For a PV, -n gives it another namespace.
-If it is interrupted, run it again.`,
+A PV that was deleted is made again, also while a pod uses it.
+If it is interrupted, run it again, or undo it with --cancel.`,
 		Example: `  kubectl outrigger restore pvc/data -n shop
   kubectl outrigger restore pvc/data-db-0 -n shop --replace
   kubectl outrigger restore --all -n shop --dry-run
@@ -50,6 +52,7 @@ If it is interrupted, run it again.`,
 	cmd.Flags().DurationVar(&o.timeout, "timeout", time.Minute, "How long to wait for each claim to be bound")
 	cmd.Flags().BoolVar(&o.all, "all", false, "Restore every claim of the namespace that has a volume in the trash")
 	cmd.Flags().BoolVar(&o.replace, "replace", false, "Delete a claim that has taken the name, and keep its volume")
+	cmd.Flags().BoolVar(&o.cancel, "cancel", false, "Undo a restore that was interrupted")
 	cmd.Flags().BoolVarP(&o.yes, "yes", "y", false, "Do not ask before --replace deletes a claim")
 	cmd.Flags().BoolVar(&o.dryRun, "dry-run", false, "Say what would be done, and change nothing")
 	return cmd
@@ -57,6 +60,8 @@ If it is interrupted, run it again.`,
 
 func (o *restoreOptions) run(cmd *cobra.Command, args []string) error {
 	plans, skipped := o.plan(cmd, args)
+	plans, refused := restore.Check(cmd.Context(), plans)
+	skipped = errors.Join(skipped, refused)
 	if len(plans) == 0 && skipped != nil {
 		return skipped
 	}
@@ -91,9 +96,9 @@ func (o *restoreOptions) plan(cmd *cobra.Command, args []string) ([]*restore.Pla
 	}
 	ctx, cluster := cmd.Context(), &restore.Cluster{Client: client, OwnerExists: o.ownerExists}
 	if o.all {
-		return cluster.PlanNamespace(ctx, namespace, o.replace)
+		return cluster.PlanNamespace(ctx, namespace, restore.Request{Replace: o.replace, Cancel: o.cancel})
 	}
-	req := restore.Request{Volume: target.Name, Namespace: *o.kube.Namespace, Name: o.name, Replace: o.replace}
+	req := restore.Request{Volume: target.Name, Namespace: *o.kube.Namespace, Name: o.name, Replace: o.replace, Cancel: o.cancel}
 	if target.Kind == diagnose.Claims {
 		if req.Volume, err = cluster.VolumeOf(ctx, namespace, target.Name, o.name); err != nil {
 			return nil, err
@@ -170,9 +175,18 @@ func (o *restoreOptions) print(p *page, r restore.Result) {
 	if o.dryRun {
 		is = "would be"
 	}
-	if len(r.SharesWith) == 0 {
+	switch {
+	case r.Cancelled:
+		p.row(fmt.Sprintf("The restore of pv/%s as pvc/%s in %s %s cancelled.", r.Volume, r.Claim, r.Namespace, is))
+	case r.MayBeGone:
+		p.row(fmt.Sprintf("pvc/%s in %s %s bound to pv/%s, but the volume may be gone.", r.Claim, r.Namespace, is, r.Volume))
+		p.row("  Its deletion was due, and the driver may have carried it out. Check the data before you rely on it.")
+	case r.Rescued:
+		p.row(fmt.Sprintf("pv/%s %s restored and bound to pvc/%s in %s, whose pods can go on running.", r.Volume, is, r.Claim, r.Namespace))
+		p.row("  Kubernetes may report the claim as lost for a moment. The data is not touched.")
+	case len(r.SharesWith) == 0:
 		p.row(fmt.Sprintf("pvc/%s in %s %s restored and bound to pv/%s.", r.Claim, r.Namespace, is, r.Volume))
-	} else {
+	default:
 		p.row(fmt.Sprintf("pvc/%s in %s %s bound to pv/%s, with the data as it is now.", r.Claim, r.Namespace, is, r.Volume))
 		p.row(fmt.Sprintf("  It shares its storage with %s, so its old data could not be kept apart from what was changed there.",
 			diagnose.ListVolumes(r.SharesWith)))

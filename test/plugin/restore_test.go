@@ -55,12 +55,17 @@ func (s scenario) expectRestored(pv *corev1.PersistentVolume, name string) *core
 	return claim
 }
 
+// isRealWrite is false for a dry run, which a deletion asks for in its body.
+func isRealWrite(r proxy.Request) bool {
+	return r.IsWrite() && !r.Query.Has("dryRun") && (r.Verb != "delete" || !bytes.Contains(r.Body, []byte("All")))
+}
+
 func volumePatch(containing string) proxy.Fault {
 	return proxy.Fault{
 		Verb:     "patch",
 		Resource: "persistentvolumes",
 		Times:    1,
-		Match:    func(r proxy.Request) bool { return bytes.Contains(r.Body, []byte(containing)) },
+		Match:    func(r proxy.Request) bool { return isRealWrite(r) && bytes.Contains(r.Body, []byte(containing)) },
 	}
 }
 
@@ -79,7 +84,7 @@ func TestARestoredClaimHasItsVolumeAndItsPolicyBack(t *testing.T) {
 	s.Must(s.run("restore", pv.Name).check(failed, "it is bound to claim"))
 	s.says("explain pvc/rival", stuck, "reserved for another claim")
 
-	// Right after the claim's deletion, the command waits for the volume to reach the trash.
+	// Right after the claim's deletion, the volume has not reached the trash.
 	s.Delete(rival, claim)
 	s.Must(s.run("restore", "pv/"+pv.Name).check(fine))
 	s.Delete(s.expectRestored(pv, "data"))

@@ -38,8 +38,10 @@ func (s scenario) expectNoWrites(line string, code int, parts ...string) {
 	s.T.Helper()
 	api, viaProxy := s.proxied()
 	s.Must(s.run(append(strings.Fields(line), viaProxy)...).check(code, parts...))
-	if writes := harness.Writes(api, 0); len(writes) > 0 {
-		s.T.Errorf("%s wrote: %q", line, writes)
+	for _, r := range api.Requests("", "") {
+		if isRealWrite(r) {
+			s.T.Errorf("%s wrote: %s %s", line, r.Verb, r.Resource)
+		}
 	}
 }
 
@@ -132,11 +134,8 @@ func TestAllOfADeletedNamespaceIsRestored(t *testing.T) {
 	bystander := s.trash("bystander")
 	namespace := &corev1.Namespace{ObjectMeta: metav1.ObjectMeta{Name: shop}}
 	s.Delete(namespace)
-	s.Must(s.run("restore", "--all", "-n", shop).check(failed, "kubectl create namespace "+shop))
 	s.WaitGone(namespace)
-	s.Must(s.run("restore", "pvc/a", "-n", shop).check(failed, "is gone", "kubectl create namespace "+shop))
 
-	s.ExtraNamespace("shop")
 	s.expectNoWrites("restore --all --dry-run -n "+shop, failed, "pvc/a in "+shop+" would be", "pvc/b in", "has had 2 volumes")
 	api, viaProxy := s.proxied()
 	policy := volumePatch(`"Delete"`)
@@ -185,7 +184,7 @@ func TestAStatefulSetsEmptyClaimIsSwappedOutWhileItsControllerRuns(t *testing.T)
 
 	// The controller wins the race for the name.
 	api, viaProxy := s.proxied()
-	api.Inject(proxy.Fault{Verb: "create", Resource: "persistentvolumeclaims", Status: http.StatusConflict})
+	api.Inject(proxy.Fault{Verb: "create", Resource: "persistentvolumeclaims", Match: isRealWrite, Status: http.StatusConflict})
 	wait := s.answering("y", "restore", "pvc/data-db-0", "--replace", viaProxy)
 	s.Delete(pod)
 	s.Must(wait().check(fine, "is restored and bound to pv/"+old.Name))
@@ -204,7 +203,7 @@ func TestAReplacementDeletesNoClaimBeforeItsVolumeIsSafeAndCanBeUndone(t *testin
 	successor := s.Claim("data", s.Class("careless"))
 	displaced := s.WaitBound(successor)
 	api, viaProxy := s.proxied()
-	retain := volumePatch(`"Retain"`)
+	retain := volumePatch(wellknown.AnnReplacedBy + `":"`)
 	retain.Status = http.StatusServiceUnavailable
 	api.Inject(retain)
 	s.Must(s.run("restore", "pvc/data", "--replace", "--yes", viaProxy).check(failed, "its data is safe"))
@@ -268,6 +267,8 @@ func TestTheTrashIsListedKeptExtendedAndPurged(t *testing.T) {
 	s.Delete(extended)
 	s.Must(s.run("trash", "keep", "--all").check(failed, "has itself been deleted"))
 	s.WaitVolumes(2)
+	s.Must(s.run("restore", "pv/"+extended.Name).check(fine))
+	s.expectRestored(extended, "extended")
 }
 
 func TestAPurgeSparesANamesakeThatOnlyASignPointsTo(t *testing.T) {

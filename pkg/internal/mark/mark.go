@@ -10,6 +10,7 @@ import (
 	"strings"
 
 	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/csi-outrigger/outrigger/pkg/internal/place"
 	"github.com/csi-outrigger/outrigger/pkg/wellknown"
@@ -123,6 +124,19 @@ func OwnPeriod(pv *corev1.PersistentVolume) (period string, found bool) {
 
 // Change is the annotations to set on a PV, with nil for those to remove.
 type Change map[string]*string
+
+// AppliedTo returns a copy of a PV with the change.
+func (c Change) AppliedTo(pv *corev1.PersistentVolume) *corev1.PersistentVolume {
+	changed := pv.DeepCopy()
+	for key, value := range c {
+		if value == nil {
+			delete(changed.Annotations, key)
+		} else {
+			metav1.SetMetaDataAnnotation(&changed.ObjectMeta, key, *value)
+		}
+	}
+	return changed
+}
 
 // Clear removes every mark, and gives the PV back the period that it has served.
 func Clear(pv *corev1.PersistentVolume) Change {

@@ -26,6 +26,10 @@ type ClaimCopy struct {
 	Labels      map[string]string                   `json:"labels,omitempty"`
 	Annotations map[string]string                   `json:"annotations,omitempty"`
 	Owners      []metav1.OwnerReference             `json:"owners,omitempty"`
+	// These cannot be changed on a claim, so its manifest applies only to one that has them.
+	DataSource    *corev1.TypedLocalObjectReference `json:"dataSource,omitempty"`
+	DataSourceRef *corev1.TypedObjectReference      `json:"dataSourceRef,omitempty"`
+	Selector      *metav1.LabelSelector             `json:"selector,omitempty"`
 	// Omitted counts the labels, owners and annotations that did not fit.
 	Omitted int `json:"omitted,omitempty"`
 }
@@ -33,7 +37,16 @@ type ClaimCopy struct {
 // EncodeClaim returns a claim's ClaimCopy. Labels get room first, then owners, and then annotations, the shortest first.
 func EncodeClaim(claim *corev1.PersistentVolumeClaim) string {
 	c := ClaimCopy{UID: claim.UID, Request: *claim.Spec.Resources.Requests.Storage()}
-	c.AccessModes = slices.Compact(slices.Sorted(slices.Values(claim.Spec.AccessModes)))
+	for _, mode := range claim.Spec.AccessModes {
+		if !slices.Contains(c.AccessModes, mode) {
+			c.AccessModes = append(c.AccessModes, mode)
+		}
+	}
+	whole := c
+	whole.DataSource, whole.DataSourceRef, whole.Selector = claim.Spec.DataSource, claim.Spec.DataSourceRef, claim.Spec.Selector
+	if len(encode(whole)) <= MaxClaimCopy/4 {
+		c = whole
+	}
 	const fieldNames = 100
 	room := MaxClaimCopy - len(encode(c)) - fieldNames
 	fits := func(encoded string) bool {

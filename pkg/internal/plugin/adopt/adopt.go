@@ -28,6 +28,9 @@ import (
 	"github.com/csi-outrigger/outrigger/pkg/wellknown"
 )
 
+// placeholder is the UID in the claimRef of a PV that was adopted for no claim.
+const placeholder types.UID = "placeholder"
+
 // Request describes the PV to make. A claim that exists gives it its own modes.
 type Request struct {
 	Handle, Class, Namespace, Claim string
@@ -134,7 +137,7 @@ func claimFor(ctx context.Context, client kubernetes.Interface, req Request, vol
 		claim.Spec.VolumeMode = new(corev1.PersistentVolumeBlock)
 	}
 	if req.Claim == "" {
-		claim.UID = types.UID("placeholder")
+		claim.UID = placeholder
 		return claim, nil
 	}
 	existing, err := survey.Find(ctx, client.CoreV1().PersistentVolumeClaims(req.Namespace).Get, req.Claim)

@@ -19,16 +19,13 @@ import (
 // history is what one claim's name has had.
 type history struct {
 	// holder is the claim that has the name now, if any.
-	holder                    *corev1.PersistentVolumeClaim
-	unfinished, trashed, kept []*corev1.PersistentVolume
+	holder                                     *corev1.PersistentVolumeClaim
+	unfinished, endangered, trashed, due, kept []*corev1.PersistentVolume
 }
 
 // choose returns the one PV to restore, or "" if there is none. It never guesses between two.
 func (h history) choose() (string, error) {
-	candidates := h.unfinished
-	if len(candidates) == 0 {
-		candidates = h.trashed
-	}
+	candidates := h.candidates()
 	switch len(candidates) {
 	case 0:
 		return "", nil
@@ -38,9 +35,32 @@ func (h history) choose() (string, error) {
 	return "", trash.Ambiguous(candidates)
 }
 
+// candidates returns the PVs of the first kind that the name has, the most likely to be meant first.
+func (h history) candidates() []*corev1.PersistentVolume {
+	if len(h.unfinished) > 0 {
+		// A PV and its stand-in are one.
+		return slices.CompactFunc(h.unfinished, func(a, b *corev1.PersistentVolume) bool {
+			return standInName(a.Name) == b.Name || standInName(b.Name) == a.Name
+		})
+	}
+	// A claim that is going does not tell which volume is meant: it may be the empty one that makes way for the old.
+	if len(h.endangered) > 0 && h.holder.DeletionTimestamp == nil {
+		return h.endangered
+	}
+	if leaving := slices.Concat(h.trashed, h.due, h.endangered); len(leaving) > 0 || h.holder != nil {
+		return leaving
+	}
+	// One that was put aside on purpose has to be named.
+	isPutAside := func(pv *corev1.PersistentVolume) bool { return pv.Annotations[wellknown.AnnRetained] != "" }
+	if slices.ContainsFunc(h.kept, isPutAside) {
+		return nil
+	}
+	return h.kept
+}
+
 // isRestored reports whether the name's claim is bound to a volume that was not made for it.
 func (h history) isRestored() bool {
-	if h.holder == nil || h.holder.DeletionTimestamp != nil || len(h.unfinished) > 0 {
+	if h.holder == nil || h.holder.DeletionTimestamp != nil || len(h.unfinished)+len(h.endangered) > 0 {
 		return false
 	}
 	return h.holder.Status.Phase == corev1.ClaimBound && h.holder.Annotations[wellknown.AnnStorageProvisioner] == ""
@@ -72,6 +92,10 @@ func (c *Cluster) histories(ctx context.Context, namespace string) (map[string]h
 			h.unfinished = append(h.unfinished, pv)
 		case stageTrashed, stageArriving:
 			h.trashed = append(h.trashed, pv)
+		case stageEndangered:
+			h.endangered = append(h.endangered, pv)
+		case stageDue:
+			h.due = append(h.due, pv)
 		case stageKept:
 			h.kept = append(h.kept, pv)
 		case stageOther:
@@ -102,14 +126,15 @@ func (c *Cluster) VolumeOf(ctx context.Context, namespace, name, newName string)
 		return "", fmt.Errorf("the trash has no volume of pvc/%s in %s, but these are retained; to restore one, name it:%s",
 			name, namespace, trash.Lines(h.kept))
 	}
-	return "", trash.NoVolume(namespace, name)
+	if h.holder != nil && h.holder.Status.Phase == corev1.ClaimLost {
+		return "", fmt.Errorf("pvc/%s in %s has lost pv/%s, which was removed by force. The backend may still have its volume: "+
+			"`kubectl outrigger audit` lists the volumes that no PV names", name, namespace, h.holder.Spec.VolumeName)
+	}
+	return "", fmt.Errorf("%w. %s", trash.NoVolume(namespace, name), trash.WithoutPV)
 }
 
-// PlanNamespace plans a restore of each claim that has a volume in the trash. Its error names those that it has left out.
-func (c *Cluster) PlanNamespace(ctx context.Context, namespace string, replace bool) (plans []*Plan, _ error) {
-	if err := c.checkNamespace(ctx, namespace); err != nil {
-		return nil, err
-	}
+// PlanNamespace makes a plan for each claim that has a volume to restore. Its error names those that it has left out.
+func (c *Cluster) PlanNamespace(ctx context.Context, namespace string, req Request) (plans []*Plan, _ error) {
 	byName, err := c.histories(ctx, namespace)
 	if err != nil {
 		return nil, err
@@ -117,13 +142,14 @@ func (c *Cluster) PlanNamespace(ctx context.Context, namespace string, replace b
 	var failures []error
 	for _, name := range slices.Sorted(maps.Keys(byName)) {
 		// Otherwise a second run would swap a restored volume for another in the trash.
-		if byName[name].isRestored() {
+		if byName[name].isRestored() || req.Cancel && len(byName[name].unfinished) == 0 {
 			continue
 		}
 		volume, err := byName[name].choose()
 		if volume != "" {
 			var plan *Plan
-			if plan, err = c.Plan(ctx, Request{Volume: volume, Replace: replace}); err == nil {
+			req.Volume = volume
+			if plan, err = c.Plan(ctx, req); err == nil {
 				plans = append(plans, plan)
 			}
 		}

@@ -1,33 +1,34 @@
-// Package restore takes a volume out of the trash and gives it a claim again.
-// Until that claim is bound the policy stays Retain, so no failure loses data.
+// Package restore gives a volume its claim back, after the claim or the PV was deleted.
+//
+// One conditional write reserves the PV for the claim's name, with the policy Retain. Kubernetes then binds it to the next claim
+// of that name, whoever makes it. The policy comes back only after that, so no failure loses data, and each run goes on from
+// what it finds. check.go tries the writes beforehand, rescue.go makes a deleted PV again, and cancel.go goes back.
 package restore
 
 import (
 	"cmp"
 	"context"
 	"fmt"
+	"slices"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/kubernetes"
 
 	"github.com/csi-outrigger/outrigger/pkg/internal/cluster"
 	"github.com/csi-outrigger/outrigger/pkg/internal/mark"
 	"github.com/csi-outrigger/outrigger/pkg/internal/plugin/places"
 	"github.com/csi-outrigger/outrigger/pkg/internal/plugin/survey"
+	"github.com/csi-outrigger/outrigger/pkg/internal/plugin/trash"
 	"github.com/csi-outrigger/outrigger/pkg/internal/sharing"
-	"github.com/csi-outrigger/outrigger/pkg/internal/syncx"
 	"github.com/csi-outrigger/outrigger/pkg/internal/translate"
 	"github.com/csi-outrigger/outrigger/pkg/wellknown"
 )
 
-const (
-	pollInterval = 250 * time.Millisecond
-	// arrivalWait is how long a volume whose claim has just gone may take to reach the trash.
-	arrivalWait = 10 * time.Second
-)
+const pollInterval = 250 * time.Millisecond
 
 // Cluster is where restores happen.
 type Cluster struct {
@@ -43,6 +44,8 @@ type Request struct {
 	Volume, Namespace, Name string
 	// Replace allows the deletion of a claim that has the name.
 	Replace bool
+	// Cancel undoes a restore that was interrupted.
+	Cancel bool
 }
 
 // Result describes a restore.
@@ -56,7 +59,12 @@ type Result struct {
 	Replaces *Replaced `json:"replaces,omitempty"`
 	// SharesWith are a few of the PVs that have or had the same storage. The claim then gets what is there now, not its old data.
 	SharesWith []string `json:"sharesWith,omitempty"`
-	Notes      []string `json:"notes,omitempty"`
+	// Rescued says that the claim was never deleted, and only its PV was made again.
+	Rescued bool `json:"rescued,omitempty"`
+	// MayBeGone says that the driver may have deleted the volume already.
+	MayBeGone bool     `json:"mayBeGone,omitempty"`
+	Cancelled bool     `json:"cancelled,omitempty"`
+	Notes     []string `json:"notes,omitempty"`
 }
 
 // Plan is a restore that has changed nothing yet.
@@ -67,10 +75,15 @@ type Plan struct {
 	want    *corev1.PersistentVolumeClaim
 	// path has the annotations that tell the volume's path, if only its old claim's name does that so far.
 	path map[string]string
-	// taken is the claim of an unfinished restore, once the PV has its UID.
-	taken *corev1.PersistentVolumeClaim
-	// replacing says that the PV goes to whichever claim has the name. See replace.go.
-	replacing bool
+	// at is the PV's stage, and from the UID in its claimRef, when the plan was made.
+	at   stage
+	from types.UID
+	// standIn is that of an interrupted rescue. Until that is finished, pv can be the PV that it is to make.
+	standIn *corev1.PersistentVolume
+	// holder is the claim that had the name when the plan was made, if any.
+	holder *corev1.PersistentVolumeClaim
+	// createsNamespace says that the claim's old namespace is gone or going.
+	createsNamespace bool
 	// displaced says that the claim in Replaces has been deleted.
 	displaced bool
 }
@@ -78,24 +91,32 @@ type Plan struct {
 // Plan only reads.
 func (c *Cluster) Plan(ctx context.Context, req Request) (*Plan, error) {
 	p := &Plan{cluster: c, Result: Result{Volume: req.Volume}}
-	at, holder, err := p.awaitArrival(ctx)
-	if err != nil {
+	if err := p.findVolume(ctx); err != nil {
 		return nil, err
 	}
+	at, own, err := p.look(ctx)
+	switch {
+	case err != nil:
+		return nil, err
+	case req.Cancel:
+		return p, p.planCancel(at, own)
+	case at == stageOther:
+		return nil, refusal(p.pv)
+	}
+	p.at, p.from = at, p.pv.Spec.ClaimRef.UID
 	if c.places == nil {
 		if c.places, err = survey.Places(ctx, c.Client); err != nil {
 			return nil, fmt.Errorf("looking for PVs with the storage of pv/%s: %w", p.Volume, err)
 		}
 	}
-	p.SharesWith = c.places.Sharers(p.pv)
-	if at == stageUnfinished {
-		return p, p.planRest(ctx, req, holder)
-	}
-	if err := refusal(p.pv); err != nil {
+	p.SharesWith = slices.DeleteFunc(c.places.Sharers(p.pv), func(name string) bool { return name == standInName(p.Volume) })
+	p.MayBeGone = at == stageDue || p.pv.Annotations[wellknown.AnnMaybeDeleted] != ""
+	p.Rescued = isOriginal(p.pv, own) && (p.pv.DeletionTimestamp != nil || isReserved(p.pv))
+	p.planClaim(ctx, req)
+	if err := p.checkName(); err != nil {
 		return nil, err
 	}
-	p.planClaim(ctx, req)
-	if err := c.checkNamespace(ctx, p.Namespace); err != nil {
+	if err := p.planNamespace(ctx); err != nil {
 		return nil, err
 	}
 	if err := p.planPolicy(ctx); err != nil {
@@ -104,27 +125,51 @@ func (c *Cluster) Plan(ctx context.Context, req Request) (*Plan, error) {
 	return p, p.planReplacement(ctx, req)
 }
 
-// planRest plans what an interrupted restore has left to do.
-func (p *Plan) planRest(ctx context.Context, req Request, holder *corev1.PersistentVolumeClaim) error {
-	ref := p.pv.Spec.ClaimRef
-	if cmp.Or(req.Name, ref.Name) != ref.Name || cmp.Or(req.Namespace, ref.Namespace) != ref.Namespace {
-		return fmt.Errorf("pv/%s is already being restored as claim %s/%s; run this without --as and -n to finish that",
+// isOriginal reports whether a claim, which may be nil, is the one that a PV had before the restore, and is not being deleted.
+func isOriginal(pv *corev1.PersistentVolume, claim *corev1.PersistentVolumeClaim) bool {
+	return claim != nil && claim.UID == deletedClaim(pv) && claim.DeletionTimestamp == nil
+}
+
+// checkName refuses another name for a PV that is not free to take one.
+func (p *Plan) checkName() error {
+	switch ref := p.pv.Spec.ClaimRef; {
+	case p.keepsName():
+	case p.at == stageUnfinished:
+		return reservedElsewhere(p.pv)
+	case p.at == stageEndangered:
+		return fmt.Errorf("pv/%s still has claim %s/%s, so it cannot get another; to save it, run `kubectl outrigger restore pv/%[1]s`",
 			p.Volume, ref.Namespace, ref.Name)
 	}
-	p.setPolicy(p.pv.Annotations[wellknown.AnnRetained])
-	if !isReplacing(p.pv) {
-		p.Namespace, p.Claim, p.taken = ref.Namespace, ref.Name, holder
-		return nil
+	return nil
+}
+
+func reservedElsewhere(pv *corev1.PersistentVolume) error {
+	return fmt.Errorf("pv/%s is already being restored as claim %s/%s; finish that with `kubectl outrigger restore pv/%[1]s`, "+
+		"or undo it with `kubectl outrigger restore pv/%[1]s --cancel`", pv.Name, pv.Spec.ClaimRef.Namespace, pv.Spec.ClaimRef.Name)
+}
+
+// planNamespace leaves a user who may not read namespaces to the API server's own words.
+func (p *Plan) planNamespace(ctx context.Context) error {
+	namespace, err := p.cluster.Client.CoreV1().Namespaces().Get(ctx, p.Namespace, metav1.GetOptions{})
+	p.createsNamespace = apierrors.IsNotFound(err) || err == nil && namespace.DeletionTimestamp != nil
+	switch {
+	case !p.createsNamespace:
+	case p.Namespace != p.pv.Spec.ClaimRef.Namespace:
+		return fmt.Errorf("namespace %s is gone or going; name another, or create it with `kubectl create namespace %[1]s`", p.Namespace)
+	default:
+		p.Notes = append(p.Notes, fmt.Sprintf("Namespace %s is made again, without its labels, quotas and other objects.", p.Namespace))
 	}
-	p.replacing = true
-	p.planClaim(ctx, req)
-	return p.planReplacement(ctx, req)
+	return nil
+}
+
+func noSuchVolume(name string) error {
+	return fmt.Errorf("pv/%s does not exist. %s", name, trash.WithoutPV)
 }
 
 func (p *Plan) refresh(ctx context.Context) error {
 	pv, err := p.cluster.Client.CoreV1().PersistentVolumes().Get(ctx, p.Volume, metav1.GetOptions{})
 	if apierrors.IsNotFound(err) {
-		return fmt.Errorf("pv/%s does not exist; `kubectl outrigger trash list -A` shows what is still in the trash", p.Volume)
+		return noSuchVolume(p.Volume)
 	}
 	if err == nil {
 		p.pv = pv
@@ -132,22 +177,11 @@ func (p *Plan) refresh(ctx context.Context) error {
 	return err
 }
 
-// awaitArrival returns the PV's stage, and the claim that has the name in its claimRef, if any.
-func (p *Plan) awaitArrival(ctx context.Context) (stage, *corev1.PersistentVolumeClaim, error) {
-	for giveUp := time.Now().Add(arrivalWait); ; {
-		at, holder, err := p.look(ctx)
-		if at != stageArriving || err != nil {
-			return at, holder, err
-		}
-		if !syncx.Sleep(ctx, pollInterval) || time.Now().After(giveUp) {
-			return at, nil, fmt.Errorf("pv/%s has not reached the trash; `kubectl outrigger explain pv/%[1]s` says what it waits for", p.Volume)
-		}
-	}
-}
-
+// look returns the PV's stage, and the claim that has the name in its claimRef, if any.
+// It puts on p.pv a copy of a claim that is about to go, since only a PV with a delete-after period has one.
 func (p *Plan) look(ctx context.Context) (stage, *corev1.PersistentVolumeClaim, error) {
-	if err := p.refresh(ctx); err != nil || p.pv.Spec.ClaimRef == nil {
-		return stageOther, nil, err
+	if p.pv.Spec.ClaimRef == nil {
+		return stageOther, nil, nil
 	}
 	if cluster.IsTrashed(p.pv) {
 		return stageTrashed, nil, nil
@@ -157,7 +191,11 @@ func (p *Plan) look(ctx context.Context) (stage, *corev1.PersistentVolumeClaim, 
 		return stageOther, nil, err
 	}
 	class, err := p.cluster.class(ctx, p.pv)
-	return stageOf(p.pv, holder, class), holder, err
+	at := stageOf(p.pv, holder, class)
+	if at == stageEndangered {
+		metav1.SetMetaDataAnnotation(&p.pv.ObjectMeta, wellknown.AnnClaim, translate.EncodeClaim(holder))
+	}
+	return at, holder, err
 }
 
 func (p *Plan) setPolicy(retained string) {
@@ -169,6 +207,10 @@ func (p *Plan) setPolicy(retained string) {
 
 // planPolicy decides whether the PV gets the policy Delete back, and whether its path has to be written on it.
 func (p *Plan) planPolicy(ctx context.Context) error {
+	if p.at == stageUnfinished {
+		p.setPolicy(p.pv.Annotations[wellknown.AnnRetained])
+		return nil
+	}
 	p.setPolicy(reasonToRetain(p.pv))
 	p.path = nil
 	keepsData, err := p.cluster.holdsKeptData(ctx, p.pv)
@@ -199,6 +241,9 @@ func (p *Plan) planPolicy(ctx context.Context) error {
 
 // reasonToRetain is pure. It is "" for a PV that has the policy Retain only while it waits for its deletion.
 func reasonToRetain(pv *corev1.PersistentVolume) string {
+	if pv.Spec.PersistentVolumeReclaimPolicy == corev1.PersistentVolumeReclaimDelete {
+		return ""
+	}
 	reason := pv.Annotations[wellknown.AnnRetained]
 	if reason == wellknown.RetainedSuperseded {
 		reason = ""
@@ -226,17 +271,22 @@ func (c *Cluster) holdsKeptData(ctx context.Context, pv *corev1.PersistentVolume
 	return false, nil
 }
 
-// annotations is the change that goes with the PV's new claimRef.
+// annotations is the change that reserves the PV.
 func (p *Plan) annotations() mark.Change {
 	change := places.Unmark(p.pv)
 	for key, value := range p.path {
 		change[key] = &value
 	}
+	change[wellknown.AnnRestoring] = new(string(deletedClaim(p.pv)))
+	change[wellknown.AnnRetained], change[wellknown.AnnReplacedBy] = nil, nil
 	if p.Retained != "" {
 		change[wellknown.AnnRetained] = &p.Retained
 	}
-	if p.replacing {
-		change[wellknown.AnnRestoring] = new(string(deletedClaim(p.pv)))
+	if p.MayBeGone {
+		change[wellknown.AnnMaybeDeleted] = new("true")
+	}
+	if claimCopy := p.pv.Annotations[wellknown.AnnClaim]; p.at == stageEndangered && claimCopy != "" {
+		change[wellknown.AnnClaim] = &claimCopy
 	}
 	return change
 }

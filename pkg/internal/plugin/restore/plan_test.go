@@ -23,12 +23,13 @@ func TestAPVsStageFollowsFromItsMarksAndItsClaim(t *testing.T) {
 		want   stage
 	}{
 		"in use":                               {delayed(bound("old", "a")), holder("a", "old"), stageOther},
-		"its claim is going, with a period":    {delayed(bound("old", "a")), terminating(holder("a", "old")), stageArriving},
+		"its claim is going, with a period":    {delayed(bound("old", "a")), terminating(holder("a", "old")), stageEndangered},
+		"deleted while in use":                 {terminating(bound("old", "a")), holder("a", "old"), stageEndangered},
 		"released, with a period":              {delayed(released("old")), nil, stageArriving},
 		"a new claim has the name":             {delayed(released("old")), holder("new", ""), stageArriving},
-		"released, without a period":           {released("old"), nil, stageOther},
+		"released, without a period":           {released("old"), nil, stageDue},
 		"in the trash":                         {trashed("old"), holder("new", "other"), stageTrashed},
-		"out of the trash at its deadline":     {with(delayed(trashed("old")), deadlinePassed), nil, stageOther},
+		"out of the trash at its deadline":     {with(delayed(trashed("old")), deadlinePassed), nil, stageDue},
 		"retained":                             {kept("old"), nil, stageKept},
 		"a backup's copy of one in the trash":  {annotated(trashed("old"), wellknown.AnnMarkedFor, "other/deleted"), nil, stageKept},
 		"given to a restore's claim":           {bound("old", "a"), restoring("a", "old"), stageUnfinished},
@@ -45,7 +46,7 @@ func TestAPVsStageFollowsFromItsMarksAndItsClaim(t *testing.T) {
 func TestARestoreIsRefusedBeforeAnyWrite(t *testing.T) {
 	sameStorage := with(bound("new", "a"), func(pv *volume) { pv.Spec.CSI.VolumeHandle = "old" })
 	failed := with(kept("old"), func(pv *volume) { pv.Status.Phase = corev1.VolumeFailed })
-	leaving := terminating(&corev1.Namespace{ObjectMeta: metav1.ObjectMeta{Name: "shop"}})
+	leaving := terminating(&corev1.Namespace{ObjectMeta: metav1.ObjectMeta{Name: "other"}})
 	for name, tc := range map[string]struct {
 		objects objects
 		req     Request
@@ -53,12 +54,12 @@ func TestARestoreIsRefusedBeforeAnyWrite(t *testing.T) {
 	}{
 		"there is no such PV":            {nil, Request{}, "does not exist"},
 		"it is in use":                   {objects{bound("old", "a"), holder("a", "old")}, Request{}, "it is bound to claim shop/data"},
-		"its volume is being deleted":    {objects{released("old")}, Request{}, "too late"},
 		"it has failed":                  {objects{failed}, Request{}, "it is Failed, with policy Retain"},
-		"the PV itself was deleted":      {objects{terminating(trashed("old"))}, Request{}, "has itself been deleted"},
+		"its claim is still going":       {objects{bound("old", "a"), terminating(holder("a", "old"))}, Request{Name: "copy"}, "still has claim"},
+		"there is nothing to cancel":     {objects{trashed("old")}, Request{Cancel: true}, "nothing to cancel"},
 		"it has no claimRef":             {objects{with(kept("old"), func(pv *volume) { pv.Spec.ClaimRef = nil })}, Request{}, "no claim"},
 		"the namespace is gone":          {objects{trashed("old")}, Request{Namespace: "gone"}, "namespace gone is gone"},
-		"the namespace is going":         {objects{trashed("old"), leaving}, Request{}, "is being deleted"},
+		"the namespace is going":         {objects{trashed("old"), leaving}, Request{Namespace: "other"}, "gone or going"},
 		"the name is taken":              {objects{trashed("old"), holder("a", "new")}, Request{}, "swap it out with --replace"},
 		"it is taken, with that storage": {objects{trashed("old"), holder("a", "new"), sameStorage}, Request{}, "no earlier data"},
 		"another name is under way":      {objects{reserved("old", "")}, Request{Name: "copy"}, "already being restored"},
@@ -172,14 +173,13 @@ func TestOnlyAStrangersClaimIsReplaced(t *testing.T) {
 	inUse := objects{trashed("old"), holder("a", "new"), pod("db", using("data")), pod("web", using("logs"))}
 	for name, tc := range map[string]struct {
 		objects        objects
-		replacing      bool
 		replaces, pods string
 	}{
-		"nobody has the name yet":     {objects{trashed("old")}, true, "", "[]"},
-		"a claim in use":              {inUse, true, "a", "[db]"},
-		"what a killed run has left":  {objects{trashed("old"), restoring("a", "old")}, false, "", "[]"},
-		"the claim that has got it":   {objects{reserved("old", "a"), holder("a", "old")}, true, "", "[]"},
-		"one from before a first run": {objects{reserved("old", ""), holder("a", "new")}, true, "a", "[]"},
+		"nobody has the name yet":     {objects{trashed("old")}, "", "[]"},
+		"a claim in use":              {inUse, "a", "[db]"},
+		"what a killed run has left":  {objects{trashed("old"), restoring("a", "old")}, "", "[]"},
+		"the claim that has got it":   {objects{reserved("old", "a"), holder("a", "old")}, "", "[]"},
+		"one from before a first run": {objects{reserved("old", ""), holder("a", "new")}, "a", "[]"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			p, _ := mustPlan(t, tc.objects, Request{Replace: true})
@@ -187,8 +187,8 @@ func TestOnlyAStrangersClaimIsReplaced(t *testing.T) {
 			if p.Replaces != nil {
 				got = *p.Replaces
 			}
-			if p.replacing != tc.replacing || string(got.uid) != tc.replaces || fmt.Sprint(got.Pods) != tc.pods {
-				t.Errorf("replacing is %t, and it replaces %+v", p.replacing, got)
+			if string(got.uid) != tc.replaces || fmt.Sprint(got.Pods) != tc.pods {
+				t.Errorf("it replaces %+v", got)
 			}
 		})
 	}
@@ -207,9 +207,11 @@ func TestAClaimsNameMeansOneVolumeOrNone(t *testing.T) {
 		"one there, one on its way":        {objects{trashed("a"), annotated(released("b"), wellknown.AnnDeleteAfter, "1h")}, "", "", "had 2"},
 		"an unfinished restore goes first": {objects{trashed("a"), reserved("b", "")}, "", "b", ""},
 		"also one under the new name":      {objects{trashed("a"), renamed}, "copy", "b", ""},
-		"a retained one has to be named":   {objects{kept("a")}, "", "", "these are retained"},
+		"one put aside has to be named":    {objects{annotated(kept("a"), wellknown.AnnRetained, "any")}, "", "", "these are retained"},
+		"unless its class retains":         {objects{kept("a")}, "", "a", ""},
+		"there is no PV":                   {nil, "", "", "is gone too"},
 		"it is restored already":           {objects{bound("a", "c"), restored("c", "a"), kept("b")}, "", "", "is bound to pv/a"},
-		"its only volume is being deleted": {objects{released("a")}, "", "", "shows what it has"},
+		"its only volume is being deleted": {objects{released("a")}, "", "a", ""},
 	} {
 		t.Run(name, func(t *testing.T) {
 			c, _ := clusterOf(tc.objects)
@@ -229,9 +231,9 @@ func TestANamespacesRestoreLeavesRestoredClaimsAloneAndGoesOnPastADoubt(t *testi
 	c, _ := clusterOf(objects{
 		restored("c", "back"), bound("back", "c"), trashed("swapped-out"),
 		of("doubtful", trashed("first")), of("doubtful", trashed("second")),
-		of("logs", trashed("wanted")), of("cache", kept("retained")),
+		of("logs", trashed("wanted")), of("cache", annotated(kept("retained"), wellknown.AnnRetained, "any")),
 	})
-	plans, err := c.PlanNamespace(t.Context(), "shop", true)
+	plans, err := c.PlanNamespace(t.Context(), "shop", Request{Replace: true})
 	expectError(t, err, "pvc/doubtful in shop has had 2 volumes")
 	var got []string
 	for _, p := range plans {

@@ -1,12 +1,12 @@
 package restore
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"maps"
 	"slices"
-	"strconv"
 	"strings"
 
 	corev1 "k8s.io/api/core/v1"
@@ -19,11 +19,11 @@ import (
 	"github.com/csi-outrigger/outrigger/pkg/internal/plugin/diagnose"
 	"github.com/csi-outrigger/outrigger/pkg/internal/plugin/places"
 	"github.com/csi-outrigger/outrigger/pkg/internal/plugin/survey"
+	"github.com/csi-outrigger/outrigger/pkg/internal/translate"
 	"github.com/csi-outrigger/outrigger/pkg/wellknown"
 )
 
-// This file swaps out a claim that has taken the name. Its controller may make another as soon as it is gone.
-// So the PV is first reserved for the name, with no UID: Kubernetes then binds it to the next claim of that name, whoever makes it.
+// This file gets the reserved PV a claim, and swaps out one that has taken the name. Its controller may make another at once.
 
 // Replaced is the claim that a restore deletes.
 type Replaced struct {
@@ -38,20 +38,37 @@ type Replaced struct {
 
 func (p *Plan) planReplacement(ctx context.Context, req Request) error {
 	holder, err := p.cluster.claim(ctx, p.Namespace, p.Claim)
+	p.holder = holder
 	switch {
-	case err != nil || holder == nil || p.isLeftOver(holder):
-		// With --replace a controller is likely to be making a claim just now.
-		p.replacing = p.replacing || req.Replace && holder == nil
+	case err != nil || holder == nil || p.isLeftOver(holder) || belongsTo(p.pv, holder):
 		return err
-	case p.replacing && isReservedFor(p.pv, holder) && holder.DeletionTimestamp == nil:
-		return nil
+	case isReserved(p.pv) && holder.Spec.VolumeName == "" && !req.Replace:
+		return nil // it came after the reservation, and is about to get the PV
 	case !req.Replace:
 		return p.nameTaken(holder)
 	}
-	p.replacing, p.Replaces = true, &Replaced{Volume: holder.Spec.VolumeName, uid: holder.UID}
+	p.Replaces = &Replaced{Volume: holder.Spec.VolumeName, uid: holder.UID}
 	p.Replaces.SameStorage = p.cluster.places.Covers(p.pv, holder.Spec.VolumeName)
 	p.Replaces.Pods, err = p.cluster.podsOf(ctx, holder)
 	return err
+}
+
+// isLeftOver reports whether a claim is that of an earlier run for this PV.
+func (p *Plan) isLeftOver(claim *corev1.PersistentVolumeClaim) bool {
+	return claim.Annotations[wellknown.AnnRestoring] != "" && claim.Spec.VolumeName == p.Volume && claim.DeletionTimestamp == nil
+}
+
+func (p *Plan) nameTaken(holder *corev1.PersistentVolumeClaim) error {
+	if p.cluster.places.Covers(p.pv, holder.Spec.VolumeName) {
+		return fmt.Errorf("claim %s/%s already exists, and has the storage of pv/%s, so a restore would bring back no earlier data; "+
+			"to bind that PV all the same, pass --replace or --as NAME", p.Namespace, p.Claim, p.Volume)
+	}
+	if isReserved(p.pv) {
+		return fmt.Errorf("claim %s/%s already exists; swap it out with --replace, or undo the restore of pv/%s with --cancel",
+			p.Namespace, p.Claim, p.Volume)
+	}
+	return fmt.Errorf("claim %s/%s already exists; swap it out with --replace, or restore pv/%s under another name with --as NAME",
+		p.Namespace, p.Claim, p.Volume)
 }
 
 func (c *Cluster) podsOf(ctx context.Context, claim *corev1.PersistentVolumeClaim) (names []string, _ error) {
@@ -70,6 +87,7 @@ func (c *Cluster) podsOf(ctx context.Context, claim *corev1.PersistentVolumeClai
 // replace returns the claim that has got the PV.
 func (p *Plan) replace(ctx context.Context) (holder *corev1.PersistentVolumeClaim, _ error) {
 	tries := 0
+	var refused error
 	err := wait.PollUntilContextCancel(ctx, pollInterval, true, func(ctx context.Context) (done bool, err error) {
 		tries++
 		found, err := p.cluster.claim(ctx, p.Namespace, p.Claim)
@@ -78,13 +96,17 @@ func (p *Plan) replace(ctx context.Context) (holder *corev1.PersistentVolumeClai
 		}
 		holder = found
 		done, err = p.advance(ctx, holder, tries)
-		if apierrors.IsConflict(err) || apierrors.IsAlreadyExists(err) {
+		// A quota counts a deleted claim, and a namespace stays, for a little longer.
+		if refused = nil; exceedsQuota(err) || apierrors.HasStatusCause(err, corev1.NamespaceTerminatingCause) {
+			refused = err
+		}
+		if refused != nil || apierrors.IsConflict(err) || apierrors.IsAlreadyExists(err) {
 			return false, nil
 		}
 		return done, err
 	})
 	if err != nil && ctx.Err() != nil {
-		return nil, p.explainWait(holder)
+		return nil, cmp.Or(refused, p.explainWait(ctx, holder))
 	}
 	if err != nil {
 		return nil, err
@@ -97,29 +119,47 @@ func (p *Plan) advance(ctx context.Context, holder *corev1.PersistentVolumeClaim
 	if err := p.refresh(ctx); err != nil {
 		return false, err
 	}
-	if !isReplacing(p.pv) {
-		return false, errors.New("someone else has changed the PV")
+	if p.pv.Spec.ClaimRef == nil {
+		return false, errChanged
 	}
 	reservedUID := p.pv.Spec.ClaimRef.UID
 	switch {
-	case reservedUID != "" && (holder == nil || holder.UID != reservedUID):
-		// It went to a claim that has been deleted since.
-		_, err := p.cluster.patchVolume(ctx, p.pv, nil, volumeSpec{ClaimRef: claimRef{Namespace: p.Namespace, Name: p.Claim}})
-		return false, err
-	case holder == nil:
-		_, err := p.cluster.Client.CoreV1().PersistentVolumeClaims(p.Namespace).Create(ctx, p.want, metav1.CreateOptions{})
-		return false, err
-	case holder.UID == reservedUID:
+	case holder != nil && holder.UID == reservedUID:
 		return holder.DeletionTimestamp == nil, nil
+	case !isReserved(p.pv) || !p.keepsName():
+		return false, errChanged
+	case reservedUID != "":
+		return false, p.reserveAgain(ctx)
+	case holder == nil:
+		return false, p.create(ctx)
 	case p.Replaces != nil && holder.UID == p.Replaces.uid:
 		return false, p.displace(ctx, holder)
 	case holder.Spec.VolumeName != "" && holder.Spec.VolumeName != p.Volume:
 		return false, fmt.Errorf("a new claim of that name has got pv/%s instead, perhaps because it asks for more than the old volume has. "+
 			"Stop what makes that claim", holder.Spec.VolumeName)
 	case try%4 == 0:
-		return false, p.cluster.mark(ctx, holder, new(strconv.Itoa(try)))
+		return false, p.cluster.nudge(ctx, holder, try)
 	}
 	return false, nil
+}
+
+// reserveAgain is for a PV whose claim has gone since it was reserved. That claim is read after the PV, as it may be brand new.
+func (p *Plan) reserveAgain(ctx context.Context) error {
+	holder, err := p.cluster.claim(ctx, p.Namespace, p.Claim)
+	if err != nil || holder != nil && belongsTo(p.pv, holder) {
+		return err
+	}
+	_, err = p.cluster.patchVolume(ctx, p.pv, nil, volumeSpec{ClaimRef: claimRef{Namespace: p.Namespace, Name: p.Claim}})
+	return err
+}
+
+func (p *Plan) create(ctx context.Context, dryRun ...string) error {
+	options := metav1.CreateOptions{FieldManager: fieldManager, DryRun: dryRun}
+	_, err := p.cluster.Client.CoreV1().PersistentVolumeClaims(p.Namespace).Create(ctx, p.want, options)
+	if apierrors.IsNotFound(err) && p.createsNamespace {
+		_, err = p.cluster.Client.CoreV1().Namespaces().Create(ctx, &corev1.Namespace{ObjectMeta: metav1.ObjectMeta{Name: p.Namespace}}, options)
+	}
+	return err
 }
 
 // displace deletes a claim, after making sure that Kubernetes keeps its volume.
@@ -133,9 +173,9 @@ func (p *Plan) displace(ctx context.Context, claim *corev1.PersistentVolumeClaim
 		return err
 	}
 	for i := range all {
-		if pv := &all[i]; isReservedFor(pv, claim) && pv.Name != p.Volume {
+		if pv := &all[i]; belongsTo(pv, claim) && pv.Name != p.Volume {
 			p.Replaces.Volume = pv.Name
-			if err := p.cluster.retain(ctx, pv); err != nil {
+			if err := p.retain(ctx, pv, claim); err != nil {
 				return err
 			}
 		}
@@ -146,8 +186,13 @@ func (p *Plan) displace(ctx context.Context, claim *corev1.PersistentVolumeClaim
 	return err
 }
 
-func (c *Cluster) retain(ctx context.Context, pv *corev1.PersistentVolume) error {
-	class, err := c.class(ctx, pv)
+// retain keeps the volume of the claim that is swapped out, with what it takes to bring that claim back.
+func (p *Plan) retain(ctx context.Context, pv *corev1.PersistentVolume, claim *corev1.PersistentVolumeClaim, dryRun ...string) error {
+	if pv.DeletionTimestamp != nil {
+		return fmt.Errorf("pv/%s, of the claim that has the name, has been deleted and would go with it; "+
+			"first run `kubectl outrigger restore pv/%[1]s`", pv.Name)
+	}
+	class, err := p.cluster.class(ctx, pv)
 	if err != nil {
 		return err
 	}
@@ -158,18 +203,25 @@ func (c *Cluster) retain(ctx context.Context, pv *corev1.PersistentVolume) error
 	}
 	annotations := places.Unmark(pv)
 	annotations[wellknown.AnnRetained] = &reason
-	_, err = c.patchVolume(ctx, pv, annotations, volumeSpec{Policy: corev1.PersistentVolumeReclaimRetain})
+	annotations[wellknown.AnnClaim] = new(translate.EncodeClaim(claim))
+	annotations[wellknown.AnnRestoring], annotations[wellknown.AnnRestoringFrom] = nil, nil
+	// After an earlier run, the policy is no longer the PV's own.
+	_, policy, _ := strings.Cut(pv.Annotations[wellknown.AnnReplacedBy], "/")
+	annotations[wellknown.AnnReplacedBy] = new(p.Volume + "/" + cmp.Or(policy, string(pv.Spec.PersistentVolumeReclaimPolicy)))
+	_, err = p.cluster.patchVolume(ctx, pv, annotations, volumeSpec{Policy: corev1.PersistentVolumeReclaimRetain}, dryRun...)
 	return err
 }
 
-func (p *Plan) explainWait(holder *corev1.PersistentVolumeClaim) error {
-	switch {
-	case holder == nil || holder.DeletionTimestamp == nil:
+func (p *Plan) explainWait(ctx context.Context, holder *corev1.PersistentVolumeClaim) error {
+	if holder == nil || holder.DeletionTimestamp == nil {
 		return errors.New("the wait for kube-controller-manager to bind them ended")
-	case p.Replaces == nil || len(p.Replaces.Pods) == 0:
-		return fmt.Errorf("the claim that has the name has not gone; `kubectl outrigger explain pvc/%s -n %s` says why", p.Claim, p.Namespace)
 	}
-	return fmt.Errorf("the claim that has the name stays until its pods stop (%s)", strings.Join(p.Replaces.Pods, ", "))
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), cleanUpWait)
+	defer cancel()
+	if pods, _ := p.cluster.podsOf(ctx, holder); len(pods) > 0 {
+		return fmt.Errorf("the claim that has the name stays until its pods stop (%s)", strings.Join(pods, ", "))
+	}
+	return fmt.Errorf("the claim that has the name has not gone; `kubectl outrigger explain pvc/%s -n %s` says why", p.Claim, p.Namespace)
 }
 
 // addOldMetadata gives a claim that a controller made the old labels and annotations that it lacks.
@@ -183,5 +235,7 @@ func (p *Plan) addOldMetadata(ctx context.Context, claim *corev1.PersistentVolum
 			annotations[key] = &value
 		}
 	}
-	return p.cluster.patchClaim(ctx, claim, labels, annotations)
+	var change patch
+	change.Metadata.Labels, change.Metadata.Annotations = labels, annotations
+	return p.cluster.patchClaim(ctx, claim, change)
 }

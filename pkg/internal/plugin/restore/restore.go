@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"strconv"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
@@ -13,106 +12,108 @@ import (
 	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/client-go/util/retry"
 
-	"github.com/csi-outrigger/outrigger/pkg/internal/cluster"
+	"github.com/csi-outrigger/outrigger/pkg/internal/mark"
+	"github.com/csi-outrigger/outrigger/pkg/internal/plugin/adopt"
 	"github.com/csi-outrigger/outrigger/pkg/wellknown"
 )
 
 const cleanUpWait = 15 * time.Second
 
+var errChanged = errors.New("someone else has changed the claim or the PV")
+
 // Run carries the plan out.
-func (p *Plan) Run(ctx context.Context) (err error) {
-	switch {
-	case p.replacing:
-		err = p.move(ctx, claimRef{Namespace: p.Namespace, Name: p.Claim})
-	case p.taken == nil:
-		p.taken, err = p.take(ctx)
+func (p *Plan) Run(ctx context.Context) error {
+	if p.standIn != nil {
+		if err := p.finishRescue(ctx, false); err != nil {
+			return err
+		}
 	}
-	if err != nil {
+	if p.Cancelled {
+		return p.cancel(ctx)
+	}
+	if err := p.releaseRivals(ctx, false); err != nil {
 		return err
 	}
-
-	// Undoing the move would bring back a deadline that may have passed, so from here the only way is on.
-	if p.replacing {
-		p.taken, err = p.replace(ctx)
+	if err := retry.RetryOnConflict(retry.DefaultRetry, func() error { return p.reserve(ctx) }); err != nil && !p.hasReserved(ctx) {
+		return err
 	}
+	// Again, for a run that has reserved another PV just now.
+	if err := p.releaseRivals(ctx, true); err != nil {
+		return err
+	}
+	claim, err := p.replace(ctx)
 	if err == nil {
-		err = p.finish(ctx, p.taken)
+		err = p.finish(ctx, claim)
 	}
-	if err != nil {
-		return fmt.Errorf("pv/%s is out of the trash and reserved for claim %s/%s, so its data is safe, but %w; run this command again to finish",
-			p.Volume, p.Namespace, p.Claim, err)
+	switch {
+	case err == nil:
+		return nil
+	case errors.Is(err, errChanged):
+		return fmt.Errorf("pv/%s is not restored by this run: %w; `kubectl outrigger explain pv/%[1]s` says where it is", p.Volume, err)
+	case p.MayBeGone:
+		return fmt.Errorf("pv/%s is reserved for claim %s/%s, but %w; %s", p.Volume, p.Namespace, p.Claim, err, goOnOrBack)
 	}
-	return nil
+	return fmt.Errorf("pv/%s is reserved for claim %s/%s, so its data is safe, but %w; %s", p.Volume, p.Namespace, p.Claim, err, goOnOrBack)
 }
 
-// take creates the claim and hands it the volume. If it cannot, it removes the claim again.
-func (p *Plan) take(ctx context.Context) (*corev1.PersistentVolumeClaim, error) {
-	claims := p.cluster.Client.CoreV1().PersistentVolumeClaims(p.Namespace)
-	claim, err := claims.Create(ctx, p.want, metav1.CreateOptions{})
-	made := err == nil
-	if apierrors.IsAlreadyExists(err) {
-		claim, err = claims.Get(ctx, p.Claim, metav1.GetOptions{})
-		if err == nil && !p.isLeftOver(claim) {
-			return nil, p.nameTaken(claim)
-		}
-	}
-	if err != nil {
-		return nil, fmt.Errorf("creating claim %s/%s: %w", p.Namespace, p.Claim, err)
-	}
-	if err = p.move(ctx, claimRef{claim.Namespace, claim.Name, claim.UID, claim.ResourceVersion}); err == nil {
-		return claim, nil
-	}
-
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), cleanUpWait)
-	defer cancel()
-	// The patch may have landed although its answer did not.
-	if p.refresh(ctx) == nil && isReservedFor(p.pv, claim) {
-		return claim, nil
-	}
-	if !made {
-		return nil, err
-	}
-	if failed := cluster.IgnoreNotFound(claims.Delete(ctx, p.Claim, *metav1.NewPreconditionDeleteOptions(string(claim.UID)))); failed != nil {
-		err = errors.Join(err, fmt.Errorf("delete the unused claim %s/%s by hand: %w", p.Namespace, p.Claim, failed))
-	}
-	return nil, err
+// hasReserved finds out whether a write has landed although its answer did not.
+func (p *Plan) hasReserved(ctx context.Context) bool {
+	return p.standIn == nil && p.refresh(ctx) == nil && isReserved(p.pv) && p.keepsName() && p.pv.DeletionTimestamp == nil
 }
 
-// isLeftOver reports whether a claim is that of a run which was killed before the move.
-func (p *Plan) isLeftOver(claim *corev1.PersistentVolumeClaim) bool {
-	return claim.Annotations[wellknown.AnnRestoring] != "" && claim.Spec.VolumeName == p.Volume && claim.DeletionTimestamp == nil
-}
+const goOnOrBack = "run this command again to finish, or with --cancel to undo it"
 
-func (p *Plan) nameTaken(holder *corev1.PersistentVolumeClaim) error {
-	if p.cluster.places.Covers(p.pv, holder.Spec.VolumeName) {
-		return fmt.Errorf("claim %s/%s already exists, and has the storage of pv/%s, so a restore would bring back no earlier data; "+
-			"to bind that PV all the same, pass --replace or --as NAME", p.Namespace, p.Claim, p.Volume)
-	}
-	return fmt.Errorf("claim %s/%s already exists; swap it out with --replace, or restore pv/%s under another name with --as NAME",
-		p.Namespace, p.Claim, p.Volume)
-}
-
-// move swaps the claimRef and clears the marks in one write. The sidecar's write
-// at the deadline has the same precondition, so exactly one of the two wins.
-func (p *Plan) move(ctx context.Context, to claimRef) error {
-	return retry.RetryOnConflict(retry.DefaultRetry, func() (err error) {
-		if err := p.refresh(ctx); err != nil {
-			return err
-		}
-		if ref := p.pv.Spec.ClaimRef; ref != nil && ref.Namespace == to.Namespace && ref.Name == to.Name {
-			if hasMoved := ref.UID == to.UID || p.replacing && isReplacing(p.pv); hasMoved {
-				return nil
-			}
-		}
-		if err := refusal(p.pv); err != nil {
-			return err
-		}
-		if err := p.planPolicy(ctx); err != nil {
-			return err
-		}
-		p.pv, err = p.cluster.patchVolume(ctx, p.pv, p.annotations(), volumeSpec{ClaimRef: to})
+// reserve swaps the claimRef, retains the volume and clears the marks in one write. The sidecar's write
+// at the deadline has the same precondition, and so has another restore's, so exactly one of them wins.
+func (p *Plan) reserve(ctx context.Context, dryRun ...string) error {
+	if err := p.refresh(ctx); err != nil {
 		return err
-	})
+	}
+	at, _, err := p.look(ctx)
+	switch {
+	case err != nil:
+		return err
+	case at == stageOther:
+		return refusal(p.pv)
+	case at == stageUnfinished && !p.keepsName():
+		return reservedElsewhere(p.pv)
+	case at == stageUnfinished && p.pv.DeletionTimestamp == nil:
+		return nil
+	case at == stageUnfinished:
+		return p.rescue(ctx, p.pv, dryRun)
+	case p.pv.Spec.ClaimRef.UID != p.from:
+		return fmt.Errorf("pv/%s has had another claim meanwhile; look at it again", p.Volume)
+	case at == stageDue && p.at == stageTrashed:
+		return fmt.Errorf("it is too late to keep pv/%s safe: its delete-after period has just ended, and its volume is being deleted. "+
+			"If that has not gone through, running this again stops it", p.Volume)
+	}
+	p.at, p.MayBeGone = at, p.MayBeGone || at == stageDue
+	if err := p.planPolicy(ctx); err != nil {
+		return err
+	}
+	return p.writeReservation(ctx, dryRun)
+}
+
+func (p *Plan) writeReservation(ctx context.Context, dryRun []string) error {
+	class, err := p.cluster.class(ctx, p.pv)
+	if err != nil {
+		return err
+	}
+	change := p.annotations()
+	change[wellknown.AnnRestoringFrom] = new(originOf(p.pv, class).encode())
+	to := claimRef{Namespace: p.Namespace, Name: p.Claim}
+	if p.at == stageEndangered {
+		to.UID = p.from
+	}
+	next, hasNewSecrets, err := adopt.WithSecretsOf(p.pv, class, p.want)
+	if err != nil {
+		return err
+	}
+	if hasNewSecrets || p.pv.DeletionTimestamp != nil {
+		return p.rescue(ctx, reservedCopy(next, change, to), dryRun)
+	}
+	_, err = p.cluster.patchVolume(ctx, p.pv, change, volumeSpec{Policy: corev1.PersistentVolumeReclaimRetain, ClaimRef: to}, dryRun...)
+	return err
 }
 
 // finish waits for the binding and only then gives the PV its policy back.
@@ -127,7 +128,7 @@ func (p *Plan) finish(ctx context.Context, claim *corev1.PersistentVolumeClaim) 
 			return p.restorePolicy(ctx, claim, now)
 		}
 		if tries++; tries%4 == 2 {
-			return false, p.cluster.mark(ctx, claim, new(strconv.Itoa(tries)))
+			return false, p.cluster.nudge(ctx, claim, tries)
 		}
 		return false, nil
 	})
@@ -137,7 +138,7 @@ func (p *Plan) finish(ctx context.Context, claim *corev1.PersistentVolumeClaim) 
 	if err != nil {
 		return fmt.Errorf("its policy is still Retain: %w", err)
 	}
-	if err := p.cluster.mark(ctx, claim, nil); err != nil {
+	if err := p.handBack(ctx); err != nil {
 		return fmt.Errorf("the claim still has the annotation %s: %w", wellknown.AnnRestoring, err)
 	}
 	return nil
@@ -149,13 +150,16 @@ func (p *Plan) restorePolicy(ctx context.Context, claim, now *corev1.PersistentV
 		return false, err
 	}
 	switch {
-	case !isReservedFor(p.pv, claim) || now.UID != claim.UID:
-		return false, errors.New("someone else has changed the claim or the PV")
+	case !belongsTo(p.pv, claim) || now.UID != claim.UID || now.DeletionTimestamp != nil:
+		return false, errChanged
+	case now.Spec.VolumeName != p.Volume:
+		return false, fmt.Errorf("the claim is bound to pv/%s instead", now.Spec.VolumeName)
 	case p.pv.Status.Phase != corev1.VolumeBound:
 		return false, nil
 	}
 	p.setPolicy(p.pv.Annotations[wellknown.AnnRetained])
-	p.pv, err = p.cluster.patchVolume(ctx, p.pv, map[string]*string{wellknown.AnnRestoring: nil}, volumeSpec{Policy: p.Policy})
+	finished := mark.Change{wellknown.AnnRestoring: nil, wellknown.AnnRestoringFrom: nil, wellknown.AnnMaybeDeleted: nil}
+	p.pv, err = p.cluster.patchVolume(ctx, p.pv, finished, volumeSpec{Policy: p.Policy})
 	if apierrors.IsConflict(err) {
 		return false, nil
 	}

@@ -5,6 +5,7 @@ import (
 	"net/http"
 	"strings"
 	"testing"
+	"time"
 
 	corev1 "k8s.io/api/core/v1"
 
@@ -36,42 +37,41 @@ func patchOf(t *testing.T, write canned.Write) (p patch) {
 
 func TestOneConditionalWriteTakesAPVOutOfTheTrashAndLeavesItRetained(t *testing.T) {
 	p, api := mustPlan(t, objects{trashed("old")}, Request{})
-	to := claimRef{Namespace: "shop", Name: "data", UID: "a"}
-	expectError(t, p.move(t.Context(), to), "")
+	to := claimRef{Namespace: "shop", Name: "data"}
+	expectError(t, p.reserve(t.Context()), "")
 	expectWrites(t, api, patchOld)
 	got := patchOf(t, api.Writes[0])
 	deadline, isNamed := got.Metadata.Annotations[wellknown.AnnDeleteAt]
-	if got.Metadata.ResourceVersion != "7" || !isNamed || deadline != nil || got.Spec != (volumeSpec{ClaimRef: to}) {
+	if got.Metadata.ResourceVersion != "7" || !isNamed || deadline != nil || got.Spec != (volumeSpec{Policy: retains, ClaimRef: to}) {
 		t.Errorf("got the patch %s", api.Writes[0].Body)
 	}
 }
 
-func TestARestoreThatCannotMoveThePVRemovesOnlyAClaimThatItMadeAndThatHasNoVolume(t *testing.T) {
-	for name, tc := range map[string]struct {
-		now    objects
-		fails  map[string]int
-		says   string
-		writes []string
-	}{
-		"the deadline has won": {objects{released("old")}, nil, "too late", []string{createClaim, deleteClaim}},
-		"it may not patch": {
-			objects{trashed("old")}, map[string]int{"patch persistentvolumes": http.StatusForbidden},
-			"updating pv/old", []string{createClaim, patchOld, deleteClaim},
-		},
-		"the claim is an earlier run's": {
-			objects{released("old"), restoring("a", "old")}, map[string]int{createClaim: http.StatusConflict}, "too late", []string{createClaim},
-		},
-		"a stranger has taken the name": {
-			objects{trashed("old"), holder("a", "")}, map[string]int{createClaim: http.StatusConflict}, "already exists", []string{createClaim},
-		},
+func TestAPVThatHasChangedSinceThePlanIsNotReserved(t *testing.T) {
+	renamed := with(reserved("old", ""), func(pv *volume) { pv.Spec.ClaimRef.Name = "copy" })
+	for says, now := range map[string]objects{
+		"too late":               {released("old")},
+		"already being restored": {renamed},
+		"it is bound to claim":   {bound("old", "a"), holder("a", "old")},
+		"has had another claim":  {with(trashed("old"), func(pv *volume) { pv.Spec.ClaimRef.UID = "later" })},
 	} {
-		t.Run(name, func(t *testing.T) {
-			p, api := mustPlan(t, objects{trashed("old")}, Request{})
-			api.Objects, api.Fails = tc.now, tc.fails
-			_, err := p.take(t.Context())
-			expectError(t, err, tc.says)
-			expectWrites(t, api, tc.writes...)
-		})
+		p, api := mustPlan(t, objects{trashed("old")}, Request{})
+		api.Objects = now
+		expectError(t, p.reserve(t.Context()), says)
+		expectWrites(t, api)
+	}
+}
+
+func TestACancelledPVHasAtLeastADayLeft(t *testing.T) {
+	now := time.Date(2030, 1, 1, 0, 0, 0, 0, time.UTC)
+	for deadline, want := range map[string]string{
+		"2030-01-09T00:00:00Z": "until 2030-01-09T00:00:00Z",
+		"2029-01-01T00:00:00Z": "until 2030-01-02T00:00:00Z",
+		"":                     "no deadline",
+	} {
+		if _, note := backTo(reserved("old", "deleted"), origin{Deadline: deadline}, now); !strings.Contains(note, want) {
+			t.Errorf("from the deadline %q: got %q, want %q", deadline, note, want)
+		}
 	}
 }
 

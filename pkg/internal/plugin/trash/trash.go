@@ -5,6 +5,7 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
 	"time"
@@ -72,6 +73,9 @@ func OfNamespace(ctx context.Context, client kubernetes.Interface, namespace str
 // List returns those of them that are in the trash.
 func List(ctx context.Context, client kubernetes.Interface, namespace string) ([]*corev1.PersistentVolume, error) {
 	all, err := OfNamespace(ctx, client, namespace)
+	for i := 0; i < len(all) && err == nil; i++ {
+		all[i], _, err = settle(ctx, client, all[i])
+	}
 	return slices.DeleteFunc(all, func(pv *corev1.PersistentVolume) bool { return !cluster.IsTrashed(pv) }), err
 }
 
@@ -79,6 +83,9 @@ func List(ctx context.Context, client kubernetes.Interface, namespace string) ([
 func Find(ctx context.Context, client kubernetes.Interface, target diagnose.Ref, takes Takes) (*corev1.PersistentVolume, error) {
 	if target.Kind == diagnose.Volumes {
 		pv, err := client.CoreV1().PersistentVolumes().Get(ctx, target.Name, metav1.GetOptions{})
+		if err == nil {
+			pv, _, err = settle(ctx, client, pv)
+		}
 		if err == nil && !takes(pv) {
 			return nil, NotInTrash(pv)
 		}
@@ -101,6 +108,10 @@ func Find(ctx context.Context, client kubernetes.Interface, target diagnose.Ref,
 func NoVolume(namespace, claim string) error {
 	return fmt.Errorf("the trash has no volume of pvc/%s in %s; `kubectl outrigger trash list -A` shows what it has", claim, namespace)
 }
+
+// WithoutPV says what has become of a volume whose PV is gone.
+const WithoutPV = "A volume whose PV had the policy Delete and has gone is gone too, and only a snapshot or a backup has its data. " +
+	"With the policy Retain the backend still has it: `kubectl outrigger audit` lists the volumes that no PV names"
 
 // NotInTrash is the error for a PV that is elsewhere.
 func NotInTrash(pv *corev1.PersistentVolume) error {
@@ -138,12 +149,9 @@ func CanKeep(pv *corev1.PersistentVolume) bool { return cluster.IsTrashed(pv) ||
 
 // Keep ends either wait, so that the volume is never deleted.
 func Keep(pv *corev1.PersistentVolume) (mark.Change, error) {
-	switch {
-	case pv.DeletionTimestamp == nil:
-	case cluster.IsTrashed(pv):
-		return nil, fmt.Errorf("pv/%s has itself been deleted, and only its deadline holds it; use `trash extend`", pv.Name)
-	default:
-		return nil, fmt.Errorf("pv/%s has itself been deleted, so it cannot be kept", pv.Name)
+	if pv.DeletionTimestamp != nil {
+		return nil, fmt.Errorf("pv/%s has itself been deleted, so it cannot be kept as it is; `kubectl outrigger restore pv/%[1]s` saves it",
+			pv.Name)
 	}
 	change := places.Unmark(pv)
 	change[wellknown.AnnRetained] = new(wellknown.RetainedByAdministrator)
@@ -180,6 +188,10 @@ func Apply(
 ) (changed *corev1.PersistentVolume, err error) {
 	err = retry.RetryOnConflict(retry.DefaultRetry, func() error {
 		pv, err := client.CoreV1().PersistentVolumes().Get(ctx, seen.Name, metav1.GetOptions{})
+		if err != nil {
+			return err
+		}
+		pv, annotations, err := settle(ctx, client, pv)
 		switch {
 		case err != nil:
 			return err
@@ -188,11 +200,13 @@ func Apply(
 		case pv.UID != seen.UID || pv.Spec.ClaimRef.UID != seen.Spec.ClaimRef.UID:
 			return fmt.Errorf("pv/%s has had another claim meanwhile; look at it again", pv.Name)
 		}
-		annotations, err := change(pv)
+		more, err := change(pv)
 		if err != nil {
 			return err
 		}
+		maps.Copy(annotations, more)
 		patch := cluster.VolumePatch{Metadata: cluster.Metadata{ResourceVersion: pv.ResourceVersion, Annotations: annotations}}
+		patch.Spec = &cluster.VolumeSpec{Policy: corev1.PersistentVolumeReclaimRetain}
 		changed, err = (&cluster.Cluster{Client: client}).PatchVolume(ctx, pv, patch)
 		return err
 	})

@@ -33,6 +33,8 @@ const (
 	stepWritePath
 	// stepExplainStuck is for a PV that was deleted, and whose volume will never be released.
 	stepExplainStuck
+	// stepWarnClaim is for a PV that was deleted while it has a claim.
+	stepWarnClaim
 )
 
 // leadsToDeletion reports whether a leaving PV's volume is deleted at this step, or may be at the next.
@@ -41,12 +43,12 @@ func (s step) leadsToDeletion() bool { return s == stepDelete || s == stepWriteP
 // decide is pure. The class is nil if it is gone.
 func decide(pv *corev1.PersistentVolume, class *storagev1.StorageClass, settings translate.Settings) step {
 	hasFinalizer := slices.Contains(pv.Finalizers, wellknown.FinalizerProvisioner)
-	terminating := pv.DeletionTimestamp != nil
 	deletes := pv.Spec.PersistentVolumeReclaimPolicy == corev1.PersistentVolumeReclaimDelete
 	phase := pv.Status.Phase
-	neverReleased := phase == corev1.VolumeFailed || phase == corev1.VolumeAvailable && !hasClaim(pv)
 
 	switch leaving := decideLeaving(pv, class); {
+	case isGoing(pv) && phase == corev1.VolumeBound:
+		return decideDeleted(pv)
 	case isGoing(pv):
 		return stepNone
 	case mark.AreStale(pv):
@@ -57,7 +59,18 @@ func decide(pv *corev1.PersistentVolume, class *storagev1.StorageClass, settings
 		return leaving
 	case !deletes && hasFinalizer, deletes && !hasFinalizer && phase == corev1.VolumeBound:
 		return stepFixFinalizer
-	case terminating && neverReleased:
+	case pv.DeletionTimestamp != nil:
+		return decideDeleted(pv)
+	}
+	return stepNone
+}
+
+// decideDeleted is for a PV that was deleted, and has no other work.
+func decideDeleted(pv *corev1.PersistentVolume) step {
+	switch phase := pv.Status.Phase; {
+	case phase == corev1.VolumeBound && hasClaim(pv):
+		return stepWarnClaim
+	case phase == corev1.VolumeFailed, phase == corev1.VolumeAvailable && !hasClaim(pv):
 		return stepExplainStuck
 	}
 	return stepNone

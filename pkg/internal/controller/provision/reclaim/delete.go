@@ -158,6 +158,7 @@ func (d *deleter) checkUnneeded(ctx context.Context, t target) error {
 func (d *deleter) send(ctx context.Context, t target, prepared *call.Call) error {
 	d.onDelete(t.pv)
 	err := prepared.Send(func() error { return d.driver.DeleteVolume(ctx, t.volume.Handle, prepared.Secrets, t.migrated) })
+	d.noteDoubt(ctx, t.pv, err)
 	if err == nil {
 		// Before the turn ends, since a create can then make a volume with the same handle.
 		d.notes.update(t.pv, func(n *notes) { n.volumeDeleted = true })

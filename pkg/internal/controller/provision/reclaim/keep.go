@@ -106,12 +106,8 @@ func (k *keeper) waitInTrash(ctx context.Context, pv *corev1.PersistentVolume) e
 		kept = fmt.Errorf("%w unless another PV needs its storage. It shares that with %s, so the trash cannot keep its data apart",
 			kept, listPVs(marks.SupersededBy))
 	}
-	restore := "To restore it: kubectl outrigger restore " + pv.Name
-	if pv.DeletionTimestamp != nil {
-		restore = "The PV itself was deleted, so it cannot be bound again"
-	}
 	return queue.Wait(kept).
-		WithHint(restore + ". To change the wait, see kubectl outrigger trash --help").
+		WithHint("To restore it: kubectl outrigger restore " + pv.Name + ". To change the wait, see kubectl outrigger trash --help").
 		After(max(min(time.Until(deadline), clockCheck), time.Millisecond))
 }
 

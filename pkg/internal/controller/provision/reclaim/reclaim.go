@@ -171,6 +171,8 @@ func (r *Reclaimer) take(ctx context.Context, next step, pv *corev1.PersistentVo
 		return r.keeper.clearMarks(ctx, pv)
 	case stepWritePath:
 		return r.writePath(ctx, pv)
+	case stepWarnClaim:
+		return r.warnClaim(pv)
 	case stepExplainStuck:
 		return queue.Waitf("the PV was deleted while %s, and only a Released volume is deleted", pv.Status.Phase).
 			WithHint("Set its reclaim policy to Retain to let the PV go and keep the data")

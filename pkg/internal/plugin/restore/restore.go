@@ -156,6 +156,10 @@ func (p *Plan) restorePolicy(ctx context.Context, claim, now *corev1.PersistentV
 		return false, fmt.Errorf("the claim is bound to pv/%s instead", now.Spec.VolumeName)
 	case p.pv.Status.Phase != corev1.VolumeBound:
 		return false, nil
+	case !isReserved(p.pv):
+		// Another run has done it. A claim's annotation alone must not change a policy, since a tenant can write it.
+		p.Policy = p.pv.Spec.PersistentVolumeReclaimPolicy
+		return true, nil
 	}
 	p.setPolicy(p.pv.Annotations[wellknown.AnnRetained])
 	finished := mark.Change{wellknown.AnnRestoring: nil, wellknown.AnnRestoringFrom: nil, wellknown.AnnMaybeDeleted: nil}

@@ -105,6 +105,15 @@ func TestThePolicyComesBackOnlyOnceThePVIsBoundToTheRestoresClaim(t *testing.T) 
 	}
 }
 
+func TestAClaimsAnnotationAloneChangesNoPolicy(t *testing.T) {
+	retained := with(bound("old", "a"), func(pv *volume) { pv.Spec.PersistentVolumeReclaimPolicy = retains })
+	p, api := mustPlan(t, objects{retained, restoring("a", "old")}, Request{})
+	expectError(t, p.Run(t.Context()), "")
+	if strings.Contains(api.Requests(), patchOld) || p.Policy != retains {
+		t.Errorf("it wrote %s, and reports the policy %s", api.Requests(), p.Policy)
+	}
+}
+
 // replacing plans to replace the claim with the UID "stranger", and then gives the cluster other objects.
 func replacing(t *testing.T, now objects) (*Plan, *canned.API) {
 	t.Helper()

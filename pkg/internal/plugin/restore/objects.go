@@ -46,7 +46,6 @@ func stageOf(pv *corev1.PersistentVolume, claim *corev1.PersistentVolumeClaim, c
 		return stageOther
 	}
 	hasClaim := claim != nil && belongsTo(pv, claim)
-	wasBound := pv.Status.Phase == corev1.VolumeReleased || pv.Status.Phase == corev1.VolumeBound
 	_, delayed := translate.DelayOf(pv, class)
 	switch {
 	case cluster.IsTrashed(pv):
@@ -55,7 +54,7 @@ func stageOf(pv *corev1.PersistentVolume, claim *corev1.PersistentVolumeClaim, c
 		return stageUnfinished
 	case hasClaim:
 		return stageWithClaim(pv, claim)
-	case !wasBound || pv.Spec.ClaimRef.UID == "":
+	case pv.Status.Phase == corev1.VolumeFailed || pv.Spec.ClaimRef.UID == "":
 		return stageOther
 	case pv.Spec.PersistentVolumeReclaimPolicy == corev1.PersistentVolumeReclaimRetain:
 		return stageKept

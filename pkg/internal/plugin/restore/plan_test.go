@@ -30,6 +30,7 @@ func TestAPVsStageFollowsFromItsMarksAndItsClaim(t *testing.T) {
 		"released, without a period":           {released("old"), nil, stageDue},
 		"in the trash":                         {trashed("old"), holder("new", "other"), stageTrashed},
 		"out of the trash at its deadline":     {with(delayed(trashed("old")), deadlinePassed), nil, stageDue},
+		"just adopted":                         {with(kept("old"), func(pv *volume) { pv.Status.Phase = corev1.VolumePending }), nil, stageKept},
 		"retained":                             {kept("old"), nil, stageKept},
 		"a backup's copy of one in the trash":  {annotated(trashed("old"), wellknown.AnnMarkedFor, "other/deleted"), nil, stageKept},
 		"given to a restore's claim":           {bound("old", "a"), restoring("a", "old"), stageUnfinished},

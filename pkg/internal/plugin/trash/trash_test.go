@@ -121,7 +121,7 @@ func TestAKeptVolumeIsNoLongerLeavingAndStillTellsWhatItKnew(t *testing.T) {
 	}{
 		"from the trash":              {trashed("a"), "", "", ""},
 		"superseded after its wait":   {supersededBy("a", "b"), "1h", "b", ""},
-		"a deleted PV in the trash":   {terminating(trashed("a")), "", "", "use `trash extend`"},
+		"a deleted PV in the trash":   {terminating(trashed("a")), "", "", "restore pv/a` saves it"},
 		"a deleted PV that is not so": {terminating(supersededBy("a", "b")), "", "", "cannot be kept"},
 	} {
 		t.Run(name, func(t *testing.T) {

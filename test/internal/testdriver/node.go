@@ -54,13 +54,16 @@ func (n node) NodePublishVolume(_ context.Context, r *csi.NodePublishVolumeReque
 }
 
 func bindMount(source, target string, readOnly bool) error {
-	// The umask must not keep a pod that is not root from writing.
-	if err := errors.Join(os.MkdirAll(source, 0o777), os.Chmod(source, 0o777), os.MkdirAll(target, 0o750)); err != nil {
+	if err := errors.Join(os.MkdirAll(source, 0o777), os.MkdirAll(target, 0o750)); err != nil {
 		return err
 	}
 	from, fromErr := os.Stat(source)
 	to, toErr := os.Stat(target)
 	if err := errors.Join(fromErr, toErr); err != nil || os.SameFile(from, to) {
+		return err
+	}
+	// The umask must not keep a pod that is not root from writing. The setgid bit tells the kubelet that it has applied an fsGroup.
+	if err := os.Chmod(source, from.Mode()|0o777); err != nil {
 		return err
 	}
 	if err := unix.Mount(source, target, "", unix.MS_BIND, ""); err != nil || !readOnly {

@@ -1,10 +1,12 @@
 package plugin_test
 
 import (
+	"encoding/json"
 	"fmt"
 	"strings"
 	"testing"
 
+	"github.com/google/go-cmp/cmp"
 	appsv1 "k8s.io/api/apps/v1"
 	corev1 "k8s.io/api/core/v1"
 
@@ -34,15 +36,7 @@ spec:
 func TestMigratedManifestsApplyAndRunWithEveryPermission(t *testing.T) {
 	s := newScenario(t)
 	account := s.Account(harness.UpstreamRBAC())
-	migrate := s.command("migrate", "--driver", s.DriverName)
-	migrate.Stdin = strings.NewReader(fmt.Sprintf(controller, account))
-	apply := s.Command("kubectl", "apply", "--validate=strict", "-f", "-")
-	apply.Stdin = strings.NewReader(s.Output(migrate))
-	s.Output(apply)
-
-	deployment := &appsv1.Deployment{ObjectMeta: s.Meta("controller")}
-	s.WaitExists(deployment)
-	containers := deployment.Spec.Template.Spec.Containers
+	containers := s.migrateAndApply(fmt.Sprintf(controller, account), "--driver", s.DriverName)
 	if len(containers) != 1 {
 		t.Fatalf("got %d containers", len(containers))
 	}
@@ -94,4 +88,60 @@ func TestAMigratedCSISidecarsDoesAllItsJobsAndDoctorKnowsOldGroups(t *testing.T)
 		return r.API == "groupsnapshot.storage.k8s.io/v1" || r.API == "groupsnapshot.storage.k8s.io/v1beta2"
 	}})
 	s.says("doctor "+s.DriverName+" "+throughProxy, stuck, "only as v1beta1", "8.4 or later")
+}
+
+// migrateAndApply applies what migrate makes of a manifest, and returns the containers of its Deployment.
+func (s scenario) migrateAndApply(manifest string, args ...string) []corev1.Container {
+	migrate := s.command(append([]string{"migrate", "-f", s.write("old.yaml", manifest)}, args...)...)
+	s.Kubectl("apply", "--validate=strict", "-f", s.write("new.yaml", s.Output(migrate)))
+	deployment := &appsv1.Deployment{ObjectMeta: s.Meta("controller")}
+	s.WaitExists(deployment)
+	return deployment.Spec.Template.Spec.Containers
+}
+
+func TestMigrateGrantsAllThatEveryRoleAndTheAuditorLack(t *testing.T) {
+	s := newScenarioForAllRoles(t)
+	account := s.Account(harness.RBAC{})
+	containers := s.migrateAndApply(fmt.Sprintf(controller, account)+`      - {name: grow, image: csi-resizer, args: [--leader-election]}
+      - {name: snap, image: csi-snapshotter, args: [--leader-election, --journal=required]}
+`, "--driver", s.DriverName, "--controllers=all", "--arg=--audit-interval=1h")
+	s.Grant(account, harness.RBAC{}) // returns once the API server knows of all earlier roles
+	sidecar := s.NewSidecar(harness.SidecarOptions{Account: account, Args: containers[0].Args}).Start()
+
+	node, claim := s.Node("n1", "a"), s.Claim("data", s.Class("fast", harness.Expandable))
+	s.WaitAttached(s.Attachment(s.WaitBound(claim), node))
+	s.Resize(claim, "2Gi")
+	s.WaitCapacity(claim, "2Gi")
+	s.WaitReady(s.Snapshot("monday", claim, s.SnapshotClass("daily")))
+	s.WaitExists(&corev1.ConfigMap{ObjectMeta: s.Meta("outrigger.audit." + s.DriverName)})
+	if lines := sidecar.LogLines("ermission"); len(lines) > 0 {
+		t.Errorf("the sidecar lacks permissions: %v", lines)
+	}
+}
+
+func TestMonitoringHasTheChartsAlerts(t *testing.T) {
+	s := newScenario(t)
+	type object struct {
+		Kind string
+		Spec struct{ Groups json.RawMessage }
+	}
+	groups := func(manifests string) string {
+		for doc := range strings.SplitSeq(manifests, "\n---\n") {
+			if o := decode[object](s, result{stdout: doc}); o.Kind == "PrometheusRule" {
+				return string(o.Spec.Groups)
+			}
+		}
+		t.Fatalf("no alerts in:\n%s", manifests)
+		return ""
+	}
+	chart := s.Helm("template", "x", "charts/outrigger", "--set=driver.name=a.io,driver.image=d,alerts.enabled=true,auditor.enabled=true",
+		"--set=resizer.enabled=true,snapshotter.enabled=true", `--set-literal=alerts.selector=job="storage/outrigger-controller"`)
+	input := fmt.Sprintf(controller, "a") + `      - {name: grow, image: csi-resizer, args: [--leader-election]}
+      - {name: snap, image: csi-snapshotter, args: [--leader-election]}
+`
+	migrated := s.Output(s.command("migrate", "-f", s.write("old.yaml", input), "-n", "storage", "--driver=a.io", "--controllers=all",
+		"--monitoring", "--arg=--audit-interval=1h"))
+	if diff := cmp.Diff(groups(chart), groups(migrated)); diff != "" {
+		t.Errorf("-chart +migrate:\n%s", diff)
+	}
 }

@@ -40,6 +40,7 @@ func (f *File) Replace(list *yaml.Node, items []*yaml.Node, value *yaml.Node) er
 	for _, item := range items[1:] {
 		f.edits = append(f.edits, f.removal(list, item))
 	}
+	f.ends[list] = f.end(list)
 	list.Content[slices.Index(list.Content, items[0])] = value
 	list.Content = slices.DeleteFunc(list.Content, func(n *yaml.Node) bool { return slices.Contains(items, n) })
 	return nil
@@ -240,6 +241,9 @@ func isFlow(n *yaml.Node) bool { return n.Style&yaml.FlowStyle != 0 }
 
 // end is the offset after a node's last character. The parser gives only starts.
 func (f *File) end(n *yaml.Node) int {
+	if end, isEdited := f.ends[n]; isEdited {
+		return end
+	}
 	i := f.starts[n]
 	if n.Kind == yaml.AliasNode {
 		return i + len("*") + len(n.Value)

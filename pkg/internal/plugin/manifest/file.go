@@ -35,6 +35,8 @@ type File struct {
 	// starts has the offset of each node, and lines that of each line.
 	starts map[*yaml.Node]int
 	lines  []int
+	// ends has the end of each list that was edited, since its new items are not in the text.
+	ends map[*yaml.Node]int
 	// aliases has the uses of each anchored node, and removed those that an edit has taken out.
 	aliases map[*yaml.Node][]*yaml.Node
 	removed map[*yaml.Node]bool
@@ -64,6 +66,7 @@ func parse(text string) (_ *File, err error) {
 	f := &File{
 		text: text, newline: cmp.Or(lineBreak.FindString(text), "\n"), isJSON: isJSONStream(text), lines: lineStarts(text),
 		starts: map[*yaml.Node]int{}, aliases: map[*yaml.Node][]*yaml.Node{}, removed: map[*yaml.Node]bool{},
+		ends: map[*yaml.Node]int{},
 	}
 	if f.isJSON {
 		err = f.parseJSON()

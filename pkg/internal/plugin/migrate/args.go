@@ -21,6 +21,8 @@ type argument struct {
 	name, value string
 	// bare is a boolean given without a value.
 	bare bool
+	// own says that upstream has never read it: it is one of Outrigger's, or was added.
+	own bool
 	// source lends its quotes and comments. It is nil for a new argument.
 	source *yaml.Node
 }
@@ -48,6 +50,19 @@ func (args *arguments) set(name, value string) {
 		return
 	}
 	*args = append(*args, argument{name: name, value: value})
+}
+
+// put is set for a whole argument. Feature gates add up, so those are appended.
+func (args *arguments) put(arg argument) {
+	i := slices.IndexFunc(*args, func(a argument) bool {
+		return a.name == arg.name && (a.name != "feature-gates" || a.value == arg.value)
+	})
+	if i < 0 {
+		*args = append(*args, arg)
+		return
+	}
+	arg.source = (*args)[i].source
+	*args = slices.Concat((*args)[:i], arguments{arg}, (*args)[i+1:])
 }
 
 func (args arguments) node() *yaml.Node {
@@ -106,9 +121,12 @@ func (s *sidecar) parseFlag(word string, line []*yaml.Node) (arg argument, used 
 	name = strings.ReplaceAll(name, "_", "-")
 	arg = argument{name: cmp.Or(role.RenamedFlags()[name], name), value: value, source: line[0]}
 	known, isBool := (role.UpstreamFlags + " " + role.RetiredFlags + " " + s.role.Upstream.Flags).Lookup(arg.name)
+	if flag, isOwn := ownFlags()[arg.name]; !known && isOwn {
+		known, isBool, arg.own = true, flag.IsBool, true
+	}
 	switch {
 	case !known:
-		return arg, 0, fmt.Errorf("%q is not a flag of upstream's %s, so Outrigger cannot stand in for it; remove it if it is not needed",
+		return arg, 0, fmt.Errorf("%q is not a flag of upstream's %s, nor of Outrigger; remove it if it is not needed",
 			word, role.Program(s.role.Name))
 	case hasValue:
 		return arg, 1, nil

@@ -81,9 +81,6 @@ func driversOfPod(pod *yaml.Node) (names driverNames) {
 
 // driversOf returns the drivers that a workload may serve. None means that the input does not tell.
 func (x *access) driversOf(w *workload) []string {
-	if x.opts.Driver != "" {
-		return []string{x.opts.Driver}
-	}
 	own := driversOfPod(w.pod)
 	join := func(ofPod, ofFile []string) []string {
 		if len(ofFile) > maxDrivers {
@@ -91,14 +88,32 @@ func (x *access) driversOf(w *workload) []string {
 		}
 		return distinct(slices.Concat(ofPod, ofFile))
 	}
-	if names := join(own.stated, x.drivers.stated); len(names) > 0 {
+	given := strings.FieldsFunc(x.opts.Driver, func(r rune) bool { return r == ',' || r == ' ' })
+	// --driver adds to the names and hides none, or a chart's second driver would have no journal.
+	names := append(given, join(own.stated, x.drivers.stated)...)
+	slices.Sort(names)
+	if names = slices.Compact(names); len(names) >= w.countDrivers() {
 		return names
 	}
-	names := join(own.likely, x.drivers.likely)
-	if len(names) > 0 {
-		w.notef("took the driver's name to be %s. If that is wrong it has no journal; pass --driver.", strings.Join(names, " or "))
+	if names = join(append(names, own.likely...), x.drivers.likely); len(names) < w.countDrivers() {
+		return nil
 	}
+	w.notef("took the driver's name to be %s. If that is wrong it has no journal; pass --driver.", strings.Join(names, " or "))
 	return names
+}
+
+// countDrivers counts the sockets at which one role runs.
+func (w *workload) countDrivers() int {
+	count, sockets := 1, map[string][]string{}
+	for _, s := range w.outriggers {
+		for _, name := range s.controllers() {
+			if !slices.Contains(sockets[name], s.socket()) {
+				sockets[name] = append(sockets[name], s.socket())
+			}
+			count = max(count, len(sockets[name]))
+		}
+	}
+	return count
 }
 
 // unnamed stands for the namespace of a file's objects that name none. They go wherever their workload does.
@@ -141,22 +156,23 @@ func readGrants(objects []object) granted {
 	return granted{index, map[grant]bool{}}
 }
 
-// add grants a workload a rule for one resource, and reports whether it lacked any of that.
-func (g granted) add(w *workload, namespace string, rule rbacv1.PolicyRule) (lacked bool) {
+// add grants a workload a rule for one resource, and returns the verbs that it lacked.
+func (g granted) add(w *workload, namespace string, rule rbacv1.PolicyRule) (lacked []string) {
 	account := grants.Account{Namespace: w.home, Name: w.serviceAccount()}
 	names := rule.ResourceNames
 	if len(names) == 0 {
 		names = []string{""}
 	}
-	for _, name := range names {
-		for _, verb := range rule.Verbs {
+	for _, verb := range rule.Verbs {
+		for _, name := range names {
 			action := grants.Action{Group: rule.APIGroups[0], Resource: rule.Resources[0], Verb: verb, Name: name}
 			if !g.has(account, namespace, action) {
-				g.added[grant{account, namespace, action}], lacked = true, true
+				g.added[grant{account, namespace, action}] = true
+				lacked = append(lacked, verb)
 			}
 		}
 	}
-	return lacked
+	return slices.Compact(lacked)
 }
 
 func (g granted) has(account grants.Account, namespace string, action grants.Action) bool {

@@ -177,13 +177,6 @@ func (m *plan) name(taken []string) string {
 	return name
 }
 
-func (m *plan) finish(name, image string) *yaml.Node {
-	manifest.Set(m.node, "name", manifest.String(name))
-	manifest.Set(m.node, "image", manifest.String(image))
-	manifest.Set(m.node, "args", m.args.node())
-	return m.node
-}
-
 // mergeResources adds up requests and limits. What had no limit in one sidecar has none in the sum.
 func (m *plan) mergeResources() error {
 	if !slices.ContainsFunc(m.from, func(s *sidecar) bool { return len(manifest.Keys(manifest.Get(s.node, "resources"))) > 0 }) {

@@ -129,7 +129,7 @@ func (m *plan) mergeArg(s *sidecar, arg argument) {
 		if theirs, _ := strconv.Atoi(s.value("v")); theirs > mine {
 			m.args.set("v", arg.value)
 		}
-	case listed(processFlags, arg.name):
+	case listed(processFlags, arg.name), arg.own, kept.own:
 		m.notef("%s: dropped --%s=%s; the process has one, and it is %s.", s.name, arg.name, arg.value, kept.value)
 	}
 }

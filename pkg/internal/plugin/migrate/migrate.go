@@ -12,7 +12,6 @@ import (
 	"go.yaml.in/yaml/v3"
 
 	"github.com/csi-outrigger/outrigger/pkg/internal/plugin/manifest"
-	"github.com/csi-outrigger/outrigger/pkg/internal/plugin/sidecars"
 	"github.com/csi-outrigger/outrigger/pkg/internal/role"
 	"github.com/csi-outrigger/outrigger/pkg/wellknown"
 )
@@ -45,13 +44,13 @@ type workload struct {
 	pod *yaml.Node
 	// home is the namespace that the pod will run in.
 	home string
-	// choice names the sidecars to replace. With joinsEarlier they may join an Outrigger that the pod has already.
-	choice       []string
-	joinsEarlier bool
-	releases     map[string]sidecars.Release
-	replaced     []*sidecar
-	patch        []operation
-	notes        []string
+	*request
+	// keepsProbe says that it is a node plugin whose liveness probe is not worth a restart.
+	keepsProbe bool
+	// replaced are the sidecars that are gone, and outriggers the containers that the options have been applied to.
+	replaced, outriggers []*sidecar
+	patch                []operation
+	notes                []string
 }
 
 func (w *workload) String() string { return w.kind() + "/" + w.name() }
@@ -79,23 +78,21 @@ func Rewrite(input []byte, opts Options) (Result, error) {
 	if opts, err = opts.withFunctionConfig(file.Docs); err != nil {
 		return Result{}, err
 	}
+	request, err := newRequest(opts)
+	if err != nil {
+		return Result{}, err
+	}
 	access := newAccess(objects, opts)
-	changed, notes, err := rewriteWorkloads(file, objects, access)
+	changed, notes, err := rewriteWorkloads(file, objects, request, access)
 	if err != nil {
 		return Result{}, err
 	}
 	result := Result{Notes: notes, Warnings: access.warnings}
-	choice, _ := chosen(opts.Controllers) // rewriteWorkloads has checked it
-	var programs []string
-	for _, name := range choice {
-		programs = append(programs, role.Program(name))
-	}
-	noSidecar := "no pod here runs " + strings.Join(programs, " or ")
-	switch {
-	case len(changed) == 0 && opts.AsPatch:
-		return Result{}, errors.New("there is nothing to patch: " + noSidecar)
-	case len(changed) == 0:
-		result.Output, result.Notes = input, append([]string{"Nothing changed: " + noSidecar + "."}, notes...)
+	switch isSame := len(changed) == 0 && len(access.added) == 0; {
+	case isSame && opts.AsPatch:
+		return Result{}, errors.New("there is nothing to patch: " + request.noSidecar())
+	case isSame:
+		result.Output, result.Notes = input, append([]string{"Nothing changed: " + request.noSidecar() + "."}, notes...)
 	case opts.AsPatch && len(result.Warnings) > 0:
 		return Result{}, errors.New("the input does not name the driver, so the patch would grant access to every ConfigMap; pass --driver")
 	case opts.AsPatch:
@@ -108,29 +105,28 @@ func Rewrite(input []byte, opts Options) (Result, error) {
 	return result, err
 }
 
-func rewriteWorkloads(file *manifest.File, objects []object, access *access) (changed []*workload, notes []string, _ error) {
-	opts := access.opts
-	choice, choiceErr := chosen(opts.Controllers)
-	releases, releasesErr := parseReleases(opts.FromVersions)
-	if err := errors.Join(choiceErr, releasesErr); err != nil {
-		return nil, nil, err
-	}
+func rewriteWorkloads(file *manifest.File, objects []object, r *request, access *access) (changed []*workload, notes []string, _ error) {
 	var errs []error
 	for _, o := range objects {
-		w := &workload{object: o, pod: o.pod(), choice: choice, joinsEarlier: len(opts.Controllers) > 0, releases: releases}
+		w := &workload{object: o, pod: o.pod(), request: r}
 		w.home = access.namespaceOf(w)
 		assumptions := len(w.notes)
-		if err := w.replaceSidecars(file, opts.Image); err != nil {
+		w.spareNodePlugin()
+		if err := w.replaceSidecars(file); err != nil {
 			errs = append(errs, err)
 			continue
 		}
-		if len(w.replaced) > 0 {
-			errs, changed, assumptions = append(errs, access.grant(w)), append(changed, w), 0
+		if len(w.patch) > 0 {
+			w.noteRestart()
+			changed = append(changed, w)
+		}
+		if len(w.outriggers) > 0 {
+			errs, assumptions = append(errs, access.grant(w), access.monitor(w)), 0
 		}
 		w.noteLeftOver()
 		notes = append(notes, w.notes[assumptions:]...)
 	}
-	return changed, notes, errors.Join(errs...)
+	return changed, notes, cmp.Or(errors.Join(errs...), r.added.checkPlaced())
 }
 
 func flatten(nodes []*yaml.Node, list *yaml.Node) []object {
@@ -151,12 +147,10 @@ func flatten(nodes []*yaml.Node, list *yaml.Node) []object {
 	return objects
 }
 
-func (w *workload) replaceSidecars(file *manifest.File, image string) error {
+func (w *workload) replaceSidecars(file *manifest.File) error {
 	var names []string
-	for _, field := range []string{"initContainers", "containers"} {
-		for _, c := range manifest.Items(w.pod, "spec", field) {
-			names = append(names, manifest.Text(c, "name"))
-		}
+	for _, c := range w.containers() {
+		names = append(names, manifest.Text(c, "name"))
 	}
 	for _, field := range []string{"initContainers", "containers"} {
 		list := manifest.Get(w.pod, "spec", field)
@@ -172,10 +166,13 @@ func (w *workload) replaceSidecars(file *manifest.File, image string) error {
 		for _, s := range combined {
 			plans, found = append(plans, single(s)), append(found, s)
 		}
+		if err := w.amendEarlier(file, field, plans); err != nil {
+			return err
+		}
 		for _, plan := range plans {
 			name := plan.name(names)
 			names = append(names, name)
-			if err := w.replace(file, field, plan, name, image); err != nil {
+			if err := w.replace(file, field, plan, name); err != nil {
 				return err
 			}
 		}
@@ -214,15 +211,18 @@ func (w *workload) readSidecars(file *manifest.File, list *yaml.Node) (found []*
 	return found, nil
 }
 
-func (w *workload) replace(file *manifest.File, field string, plan *plan, name, image string) error {
+func (w *workload) replace(file *manifest.File, field string, plan *plan, name string) error {
 	list := manifest.Get(w.pod, "spec", field)
 	items := slices.DeleteFunc(manifest.Items(list), func(n *yaml.Node) bool { return !plan.replaces(n) })
-	container := plan.finish(name, image)
-	w.notePatch(field, list, items, container)
-	if err := file.Replace(list, items, container); err != nil {
+	w.notef("replaced %s with container %q.", plan.origin(), name)
+	result := plan.finish(name, w.opts.Image)
+	if err := w.complete(result); err != nil {
 		return w.cannotReplace(file, items[0], err)
 	}
-	w.notef("replaced %s with container %q.", plan.origin(), name)
+	w.notePatch(field, list, items, result.node)
+	if err := file.Replace(list, items, result.node); err != nil {
+		return w.cannotReplace(file, items[0], err)
+	}
 	for _, note := range plan.notes {
 		w.notef("%s", note)
 	}
@@ -232,7 +232,7 @@ func (w *workload) replace(file *manifest.File, field string, plan *plan, name, 
 
 // group merges each sidecar with the first others whose values it can share. The rest stay apart.
 func (w *workload) group(list *yaml.Node, found []*sidecar) (plans []*plan) {
-	if w.joinsEarlier && len(found) > 0 {
+	if joinsEarlier := len(w.opts.Controllers) > 0; joinsEarlier && len(found) > 0 {
 		plans = w.earlierPlans(list)
 	}
 	for _, s := range found {
@@ -263,30 +263,17 @@ func (w *workload) mergeIntoAny(plans []*plan, s *sidecar) bool {
 	return false
 }
 
-// noteStaleNames reports what still names a container that is gone.
-func (w *workload) noteStaleNames() {
-	annotations := manifest.Get(w.pod, "metadata", "annotations")
-	for _, s := range w.replaced {
-		for _, key := range manifest.Keys(annotations) {
-			if strings.HasSuffix(key, "/"+s.name) || strings.Contains(key, "/"+s.name+".") || manifest.Text(annotations, key) == s.name {
-				w.notef("the pod's annotation %s names container %s, which is gone; update it.", key, s.name)
-			}
-		}
-		manifest.Walk(w.pod, func(n *yaml.Node) {
-			if manifest.Text(n, "resourceFieldRef", "containerName") == s.name {
-				w.notef("a resourceFieldRef names container %s, which is gone; update it.", s.name)
-			}
-		})
-	}
-}
-
 // earlierPlans returns a plan for each Outrigger in a list of containers.
 func (w *workload) earlierPlans(list *yaml.Node) (plans []*plan) {
 	for _, container := range manifest.Items(list) {
 		if !identify(container).IsOutrigger() {
 			continue
 		}
-		if s, err := readOutrigger(w, container); err != nil {
+		s, err := readOutrigger(w, container)
+		if err == nil {
+			err = s.prepareForJoin()
+		}
+		if err != nil {
 			w.notef("nothing is folded into container %s, because %v.", manifest.Text(container, "name"), err)
 		} else {
 			plans = append(plans, single(s))
@@ -297,6 +284,9 @@ func (w *workload) earlierPlans(list *yaml.Node) (plans []*plan) {
 
 // mayFold reports whether a chosen sidecar can go without harm to the pod's other containers.
 func (w *workload) mayFold(spec role.Spec) bool {
+	if spec.Name == role.LivenessProbe {
+		return !w.keepsProbe
+	}
 	for _, container := range manifest.Items(w.pod, "spec", "containers") {
 		if spec.Name == wellknown.RoleResizer && strings.Contains(manifest.Text(container, "image"), "volume-modifier-for-k8s") {
 			w.notef("kept csi-resizer, because container %s works only while that sidecar's Lease is held under the pod's host name. "+
@@ -305,35 +295,4 @@ func (w *workload) mayFold(spec role.Spec) bool {
 		}
 	}
 	return true
-}
-
-// noteLeftOver names the sidecars that were not asked for.
-func (w *workload) noteLeftOver() {
-	var left []string
-	for _, container := range manifest.Items(w.pod, "spec", "containers") {
-		if name := identify(container).Upstream(); name != "" && !slices.Contains(w.choice, name) {
-			left = append(left, manifest.Text(container, "name"))
-		}
-	}
-	if len(left) > 0 {
-		w.notef("--controllers=all would also fold %s.", strings.Join(left, " and "))
-	}
-}
-
-// noteDroppedPorts reports the containers that stay, and that name the port of an HTTP server which is gone.
-func (w *workload) noteDroppedPorts(m *plan) {
-	for _, container := range manifest.Items(w.pod, "spec", "containers") {
-		for _, port := range m.droppedPorts {
-			if !m.replaces(container) && namesPort(container, port) {
-				w.notef("container %s names port %s, which is gone; update it.", manifest.Text(container, "name"), port)
-			}
-		}
-	}
-}
-
-func namesPort(container *yaml.Node, port string) (found bool) {
-	manifest.Walk(container, func(n *yaml.Node) {
-		found = found || manifest.Text(n, "port") == port || strings.Contains(n.Value+"/", ":"+port+"/")
-	})
-	return found
 }

@@ -157,6 +157,11 @@ func TestAListStaysOneListInItsLayout(t *testing.T) {
 	}
 }
 
+func TestAListMayEndWithASidecar(t *testing.T) {
+	got, _ := rewrite(t, "kind: List\nitems:\n- kind: Pod\n  spec:\n    containers:\n    - image: csi-provisioner\n", options())
+	contains(t, got, "\n  kind: RoleBinding\n")
+}
+
 func pod(containers ...string) string {
 	return "kind: Pod\nmetadata: {name: p}\nspec:\n  containers:\n  - {" + strings.Join(containers, "}\n  - {") + "}\n"
 }

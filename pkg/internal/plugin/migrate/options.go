@@ -2,6 +2,7 @@ package migrate
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"regexp"
 	"slices"
@@ -10,6 +11,7 @@ import (
 	"sync"
 
 	"go.yaml.in/yaml/v3"
+	"k8s.io/apimachinery/pkg/labels"
 
 	"github.com/csi-outrigger/outrigger/pkg/internal/plugin/manifest"
 	"github.com/csi-outrigger/outrigger/pkg/internal/plugin/sidecars"
@@ -22,7 +24,7 @@ import (
 type Options struct {
 	// Image is Outrigger's.
 	Image string
-	// Driver is the driver's name. Empty means that the manifests say it.
+	// Driver is the driver's name, or several with commas. Empty means that the manifests say it.
 	Driver string
 	// Controllers names the sidecars to replace, or is "all". Empty means those of the default roles.
 	Controllers []string
@@ -39,6 +41,34 @@ type Options struct {
 	NodePlugins bool
 	// AsPatch asks for a Kustomize component in place of the rewritten file.
 	AsPatch bool
+}
+
+// request is the options, read and checked.
+type request struct {
+	opts Options
+	// choice names the sidecars to replace.
+	choice   []string
+	releases map[string]sidecars.Release
+	added    additions
+}
+
+func newRequest(opts Options) (*request, error) {
+	choice, choiceErr := chosen(opts.Controllers)
+	releases, releasesErr := parseReleases(opts.FromVersions)
+	added, addedErr := parseAdditions(opts.Args)
+	var labelsErr error
+	if len(opts.MonitoringLabels) > 0 && !opts.Monitoring {
+		labelsErr = errors.New("--monitoring-labels needs --monitoring")
+	}
+	return &request{opts, choice, releases, added}, errors.Join(choiceErr, releasesErr, addedErr, labelsErr)
+}
+
+func (r *request) noSidecar() string {
+	var programs []string
+	for _, name := range r.choice {
+		programs = append(programs, role.Program(name))
+	}
+	return "no controller here runs " + strings.Join(programs, " or ")
 }
 
 // foldable returns every sidecar that Outrigger can replace, in the order of a merge.
@@ -105,7 +135,7 @@ func (opts Options) withFunctionConfig(docs []*yaml.Node) (Options, error) {
 	return opts, nil
 }
 
-func (opts *Options) set(key, value string) error {
+func (opts *Options) set(key, value string) (err error) {
 	list := strings.Split(strings.ReplaceAll(value, " ", ""), ",")
 	switch {
 	case value == "":
@@ -120,8 +150,17 @@ func (opts *Options) set(key, value string) error {
 		opts.Controllers = list
 	case key == "from-version":
 		opts.FromVersions = list
+	case key == "arg":
+		opts.Args = strings.Fields(value)
+	case key == "monitoring":
+		opts.Monitoring, err = strconv.ParseBool(value)
+	case key == "monitoring-labels":
+		opts.MonitoringLabels, err = labels.ConvertSelectorToLabelsMap(value)
+	case key == "node-plugins":
+		opts.NodePlugins, err = strconv.ParseBool(value)
 	default:
-		return fmt.Errorf("the key is none of %s", "image, driver, namespace, controllers and from-version")
+		return errors.New("the key is none of image, driver, namespace, controllers, from-version, arg, monitoring, " +
+			"monitoring-labels and node-plugins")
 	}
-	return nil
+	return err
 }

@@ -13,10 +13,9 @@ import (
 
 	"github.com/csi-outrigger/outrigger/pkg/internal/plugin/manifest"
 	"github.com/csi-outrigger/outrigger/pkg/internal/role"
-	"github.com/csi-outrigger/outrigger/pkg/internal/roles"
 )
 
-// access works out the permissions that Outrigger needs beyond upstream's.
+// access works out the permissions that Outrigger needs and the input does not grant.
 type access struct {
 	opts    Options
 	drivers driverNames
@@ -61,7 +60,7 @@ func (x *access) wanted(w *workload) map[string][]rbacv1.PolicyRule {
 	rules := map[string][]rbacv1.PolicyRule{}
 	// The longer of two rules for one name comes first, so that the shorter is left out.
 	var reads []func()
-	for _, s := range slices.DeleteFunc(slices.Clone(w.replaced), (*sidecar).isLiveness) {
+	for _, s := range w.outriggers {
 		for _, p := range s.permissions() {
 			namespace, applies := s.placeOf(p)
 			if !applies {
@@ -84,29 +83,6 @@ func (x *access) wanted(w *workload) map[string][]rbacv1.PolicyRule {
 	return rules
 }
 
-func (s *sidecar) permissions() (all []role.Permission) {
-	for _, name := range s.controllers() {
-		spec, _ := roles.All().Named(name)
-		all = append(all, roles.All().Permissions(spec)...)
-	}
-	return all
-}
-
-// placeOf returns the namespace of a permission, if a migration has to add it.
-func (s *sidecar) placeOf(p role.Permission) (namespace string, applies bool) {
-	// A manifest does not tell which features its classes use.
-	holds := func(condition role.Condition) bool { return condition != role.Elected || s.enabled("leader-election") }
-	switch {
-	case !p.BeyondUpstream || !p.Applies(holds):
-		return "", false
-	case p.In == role.InLeaseNamespace:
-		return s.leaseNamespace(), !strings.Contains(s.leaseNamespace(), "$(")
-	case p.In == role.InOwnNamespace || p.In == role.InWorkNamespace:
-		return s.ownNamespace(), true
-	}
-	return "", true
-}
-
 func (x *access) ruleFor(w *workload, s *sidecar, p role.Permission) rbacv1.PolicyRule {
 	rule := rbacv1.PolicyRule{APIGroups: []string{p.Group}, Resources: []string{p.Resource}, Verbs: strings.Fields(p.Verbs)}
 	if p.Object != nil {
@@ -118,7 +94,7 @@ func (x *access) ruleFor(w *workload, s *sidecar, p role.Permission) rbacv1.Poli
 // journals names the ConfigMaps that one role's journal may be. None means any.
 func (x *access) journals(w *workload, s *sidecar, name func(driver, node string) string) []string {
 	if s.enabled("node-deployment") {
-		w.notef("each node has its own journal, so the added Role covers every ConfigMap in namespace %s.", s.ownNamespace())
+		w.notef("each node has its own journal, so the added Role covers every ConfigMap in namespace %s.", s.journalNamespace())
 		return nil
 	}
 	var names []string
@@ -126,7 +102,7 @@ func (x *access) journals(w *workload, s *sidecar, name func(driver, node string
 		names = append(names, name(driver, ""))
 	}
 	warning := fmt.Sprintf("%s may now read and change EVERY ConfigMap in namespace %s, because the input does not name the driver. "+
-		"Pass --driver to limit it to the journals.", w, s.ownNamespace())
+		"Pass --driver, with commas between several, to limit it to the journals.", w, s.journalNamespace())
 	if len(names) == 0 && !slices.Contains(x.warnings[max(0, len(x.warnings)-1):], warning) {
 		x.warnings = append(x.warnings, warning)
 	}
@@ -150,11 +126,12 @@ func (x *access) grant(w *workload) error {
 // missingRules has one rule for each resource and its names.
 func (x *access) missingRules(w *workload, namespace string, wanted []rbacv1.PolicyRule) (missing []policyRule) {
 	for _, r := range wanted {
-		if lacked := x.granted.add(w, namespace, r); !lacked {
+		if r.Verbs = x.granted.add(w, namespace, r); len(r.Verbs) == 0 {
 			continue
 		}
 		sameObjects := func(m policyRule) bool {
-			return slices.Equal(m.Resources, r.Resources) && slices.Equal(m.ResourceNames, r.ResourceNames)
+			return slices.Equal(m.APIGroups, r.APIGroups) && slices.Equal(m.Resources, r.Resources) &&
+				slices.Equal(m.ResourceNames, r.ResourceNames)
 		}
 		// A journal's create and its other verbs stay apart, so that its name can be added by hand.
 		if i := slices.IndexFunc(missing, sameObjects); i >= 0 && r.Resources[0] != "configmaps" {
@@ -249,8 +226,9 @@ type (
 )
 
 // Permissions prints the RBAC that a migration would add for a service account in Options.Namespace, whose sidecars elect a leader.
+// It leaves out what the manifests in present grant.
 func Permissions(account string, present []byte, opts Options) ([]byte, error) {
-	choice, err := chosen(opts.Controllers)
+	r, err := newRequest(opts)
 	if err != nil {
 		return nil, err
 	}
@@ -263,11 +241,11 @@ func Permissions(account string, present []byte, opts Options) ([]byte, error) {
 		return nil, err
 	}
 	manifest.Set(pod, "kind", manifest.String("Pod"))
-	w := &workload{object: object{node: pod}, pod: pod, home: opts.Namespace}
-	for _, name := range choice {
-		spec, _ := foldable().Named(name)
-		elects := arguments{{name: "leader-election", value: "true"}}
-		w.replaced = append(w.replaced, &sidecar{role: spec, roles: []string{name}, home: w.home, args: elects})
+	w := &workload{object: object{node: pod}, pod: pod, home: opts.Namespace, request: r}
+	s := &sidecar{role: outriggerSpec(), roles: r.choice, node: &yaml.Node{Kind: yaml.MappingNode}, home: w.home}
+	s.args = append(controllersOf(s), argument{name: "leader-election", value: "true"})
+	if err := cmp.Or(w.complete(s), r.added.checkPlaced()); err != nil {
+		return nil, err
 	}
 	file, err := manifest.Parse(present)
 	if err != nil {

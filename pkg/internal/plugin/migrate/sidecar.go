@@ -71,6 +71,7 @@ func readSidecar(w *workload, container *yaml.Node, spec role.Spec) (*sidecar, e
 	if err := s.parseArgs(line); err != nil {
 		return nil, err
 	}
+	s.dropBeatenFlags()
 	if s.isLiveness() {
 		s.keepLivenessPort()
 	}
@@ -81,6 +82,15 @@ func readSidecar(w *workload, container *yaml.Node, spec role.Spec) (*sidecar, e
 		s.notef("it ignored $KUBECONFIG, but Outrigger obeys it; remove the variable unless you mean that.")
 	}
 	return s, nil
+}
+
+// dropBeatenFlags drops a shared flag that it also has with its role's prefix, as a merge would give both one name.
+func (s *sidecar) dropBeatenFlags() {
+	for _, flag := range role.TuningFlags() {
+		if _, given := s.args.get(s.role.Name + "-" + flag); given {
+			s.args = s.args.without(flag)
+		}
+	}
 }
 
 func (s *sidecar) readEnv() {
@@ -147,8 +157,12 @@ func (s *sidecar) kubeconfig() string {
 	return s.value("kubeconfig")
 }
 
-// ownNamespace is where the sidecar will keep its journal.
+// ownNamespace is the one that the sidecar takes for its pod's.
 func (s *sidecar) ownNamespace() string { return cmp.Or(s.env["POD_NAMESPACE"], s.home) }
+
+func (s *sidecar) journalNamespace() string {
+	return cmp.Or(s.value("journal-namespace"), s.ownNamespace())
+}
 
 func (s *sidecar) leaseNamespace() string {
 	return cmp.Or(s.value("leader-election-namespace"), s.ownNamespace())
@@ -219,13 +233,17 @@ func (s *sidecar) controllers() []string {
 // hasRole is false for a container that only probes.
 func (s *sidecar) hasRole() bool { return len(s.controllers()) > 0 }
 
-// readOutrigger reads the Outrigger of an earlier migration, so that the remaining sidecars can join it.
+func outriggerSpec() role.Spec {
+	return role.Spec{Upstream: &role.Upstream{ReadsKubeconfigVariable: true}}
+}
+
+// readOutrigger reads the Outrigger of an earlier migration.
 func readOutrigger(w *workload, container *yaml.Node) (*sidecar, error) {
 	if identify(container).StandsInFor() != "" {
 		return nil, errors.New("its image stands in for one sidecar")
 	}
 	s := &sidecar{
-		role: role.Spec{Upstream: &role.Upstream{ReadsKubeconfigVariable: true}},
+		role: outriggerSpec(),
 		name: manifest.Text(container, "name"), source: container, node: manifest.Copy(container), home: w.home, isOutrigger: true,
 	}
 	s.readEnv()
@@ -242,15 +260,15 @@ func readOutrigger(w *workload, container *yaml.Node) (*sidecar, error) {
 	}
 	s.roles = strings.Split(cmp.Or(s.value("controllers"), strings.Join(roles.All().Names(role.IsDefault), ",")), ",")
 	s.roles = slices.DeleteFunc(s.roles, func(name string) bool { return name == "none" })
-	s.args = s.args.without("controllers")
 	if s.value("liveness-endpoint")+s.value("health-port") != "" {
 		s.roles = append(s.roles, role.LivenessProbe)
 	}
-	return s, s.prefixSharedFlags()
+	return s, nil
 }
 
-// prefixSharedFlags keeps the values of its roles from reaching those that join.
-func (s *sidecar) prefixSharedFlags() error {
+// prepareForJoin keeps the values of its roles from reaching those that join.
+func (s *sidecar) prepareForJoin() error {
+	s.args = s.args.without("controllers")
 	for _, flag := range role.TuningFlags() {
 		shared, given := s.args.get(flag)
 		if !given {

@@ -9,7 +9,13 @@ metadata:
     name: disk   # odd spacing stays
 rules:
 -   apiGroups: [""]
-    resources: [persistentvolumes, events, nodes]
+    resources: [persistentvolumes, persistentvolumeclaims, events, nodes]
+    verbs: ["*"]
+-   apiGroups: [storage.k8s.io]
+    resources: [storageclasses, volumeattachments, volumeattachments/status, csinodes]
+    verbs: ["*"]
+-   apiGroups: [snapshot.storage.k8s.io]
+    resources: ["*"]
     verbs: ["*"]
 ---
 kind: ClusterRoleBinding

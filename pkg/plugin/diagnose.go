@@ -224,7 +224,7 @@ The exit code is 0 if it finds nothing, 2 if it finds something, and 1 on an err
 			if err != nil {
 				return err
 			}
-			installation, err := cluster.Installation(cmd.Context())
+			installation, err := cluster.CheckUp(cmd.Context())
 			if err != nil {
 				return err
 			}
@@ -258,8 +258,11 @@ func printInstallation(p *page, d *doctor.Driver) {
 	for _, f := range d.Findings {
 		p.finding(f.Why, f.Fix)
 	}
-	if len(d.Findings) == 0 {
+	if len(d.Findings) == 0 && len(d.Sidecars) > 0 {
 		p.row("  Nothing is wrong.")
+	}
+	for _, note := range d.Notes {
+		p.paragraph("Note:", note)
 	}
 }
 

@@ -15,6 +15,7 @@ import (
 
 	"github.com/csi-outrigger/outrigger/pkg/internal/plugin/manifest"
 	"github.com/csi-outrigger/outrigger/pkg/internal/plugin/migrate"
+	"github.com/csi-outrigger/outrigger/pkg/internal/plugin/policy"
 )
 
 var releaseVersion = regexp.MustCompile(`^v?\d+\.\d+\.\d+(-(alpha|beta|rc)[.\d]*)?$`)
@@ -34,6 +35,8 @@ type migration struct {
 	migrate.Options
 	file    string
 	inPlace bool
+	// asPolicy prints an admission policy, and isCheck a comparison with the cluster, in place of the result.
+	asPolicy, isCheck bool
 }
 
 func (s *session) migrateCommand() *cobra.Command {
@@ -44,8 +47,12 @@ func (s *session) migrateCommand() *cobra.Command {
 		Long: `Replace the csi-provisioner and csi-attacher containers in a driver's manifests with Outrigger,
 and add the RBAC that it needs. With --controllers=all, csi-resizer, csi-snapshotter and livenessprobe
 go too. Every other line stays as it is, and so does a node plugin. The result goes to standard output
-and the notes to standard error. No cluster is contacted. It also works as Helm's post-renderer and as a KRM function.`,
+and the notes to standard error. It also works as Helm's post-renderer and as a KRM function.
+
+Only --check contacts the cluster. It changes nothing, and its exit code is 2 if it finds something.`,
 		Example: `  kubectl outrigger migrate -f controller.yaml | diff controller.yaml -
+  helm get manifest my-driver -n storage | kubectl outrigger migrate -n storage --check
+  helm get manifest my-driver -n storage | kubectl outrigger migrate -n storage --output=policy | kubectl apply -f -
   kubectl kustomize base | kubectl outrigger migrate --output=patch > outrigger/kustomization.yaml`,
 		Args: func(_ *cobra.Command, args []string) error {
 			if len(args) > 0 {
@@ -55,7 +62,7 @@ and the notes to standard error. No cluster is contacted. It also works as Helm'
 		},
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			m.Namespace = s.offlineNamespace()
-			return m.run(cmd)
+			return m.run(cmd, s)
 		},
 	}
 	m.bind(cmd.Flags(), s.version)
@@ -76,12 +83,15 @@ func (m *migration) bind(flags *pflag.FlagSet, version string) {
 		m.file = name
 		return nil
 	})
-	flags.FuncP("output", "o", "What to print: manifests, or patch for a Kustomize component (default: manifests)", func(value string) error {
-		if m.AsPatch = value == "patch"; !m.AsPatch && value != "manifests" {
-			return errors.New("use manifests or patch")
+	const outputs = "What to print: manifests, patch for a Kustomize component, or policy for an admission policy (default: manifests)"
+	flags.FuncP("output", "o", outputs, func(value string) error {
+		m.AsPatch, m.asPolicy = value == "patch", value == "policy"
+		if !m.AsPatch && !m.asPolicy && value != "manifests" {
+			return errors.New("use policy, manifests or patch")
 		}
 		return nil
 	})
+	flags.BoolVar(&m.isCheck, "check", false, "Compare the result with the live cluster instead of printing it")
 	flags.BoolVarP(&m.inPlace, "in-place", "i", false, "Rewrite the file instead of printing it")
 	flags.StringSliceVar(&m.Controllers, "controllers", nil, "The sidecars to replace: "+sidecarChoices)
 	flags.StringVar(&m.Image, "image", defaultImage(version), "Outrigger's image")
@@ -95,29 +105,50 @@ func (m *migration) bind(flags *pflag.FlagSet, version string) {
 	flags.BoolVar(&m.NodePlugins, "node-plugins", false, "Also replace a node plugin's livenessprobe, which restarts it on every node")
 }
 
-func (m *migration) run(cmd *cobra.Command) error {
+func (m *migration) validate(flags *pflag.FlagSet) error {
 	switch {
 	case m.inPlace && m.file == "-":
 		return errors.New("--in-place needs a file: use -f FILE")
 	case m.inPlace && m.AsPatch:
 		return errors.New("--in-place would overwrite the manifests with their patch; drop one of it and --output=patch")
+	case m.isCheck && (m.inPlace || m.AsPatch || m.asPolicy):
+		return errors.New("--check compares the migrated manifests and writes nothing; drop --in-place and --output")
 	case m.Image == "":
 		return errors.New("--image is empty")
+	}
+	for _, name := range []string{"in-place", "from-version", "arg", "monitoring", "monitoring-labels", "node-plugins"} {
+		if m.asPolicy && flags.Changed(name) {
+			return fmt.Errorf("--output=policy only swaps the images of a controller's sidecars; drop --%s", name)
+		}
+	}
+	return nil
+}
+
+func (m *migration) run(cmd *cobra.Command, s *session) error {
+	if err := m.validate(cmd.Flags()); err != nil {
+		return err
 	}
 	input, err := readInput(m.file, cmd.InOrStdin())
 	if err != nil {
 		return err
 	}
-	result, err := migrate.Rewrite(input, m.Options)
+	produce := migrate.Rewrite
+	if m.asPolicy {
+		produce = policy.Print
+	}
+	result, err := produce(input, m.Options)
 	if err != nil {
 		return err
 	}
 	for _, note := range result.Notes {
 		tell(cmd, note)
 	}
-	if !m.inPlace {
+	switch {
+	case m.isCheck:
+		err = s.check(cmd, result.Output, m.Namespace)
+	case !m.inPlace:
 		_, err = cmd.OutOrStdout().Write(result.Output)
-	} else if !bytes.Equal(input, result.Output) {
+	case !bytes.Equal(input, result.Output):
 		err = replaceFile(m.file, result.Output)
 	}
 	// These come last, where a terminal still shows them.

@@ -22,7 +22,7 @@ import (
 var (
 	cluster = harness.Share(harness.Options{})
 	// withWorkloads is apart, because pods that no kubelet starts would stall the other tests' rolling updates.
-	withWorkloads = harness.Share(harness.Options{Workloads: true})
+	withWorkloads = harness.Share(policyOptions())
 )
 
 func TestMain(m *testing.M) {

@@ -7,7 +7,10 @@ import (
 	"slices"
 	"strings"
 
+	snapshotv1 "github.com/kubernetes-csi/external-snapshotter/client/v8/apis/volumesnapshot/v1"
+	corev1 "k8s.io/api/core/v1"
 	rbacv1 "k8s.io/api/rbac/v1"
+	storagev1 "k8s.io/api/storage/v1"
 	"k8s.io/apimachinery/pkg/util/sets"
 
 	"github.com/csi-outrigger/outrigger/pkg/internal/plugin/diagnose"
@@ -31,7 +34,13 @@ type Installation struct {
 	LacksSnapshotCRDs   bool
 	// HasOnlyOldGroups says that group snapshots are served only as v1beta1.
 	HasOnlyOldGroups bool
-	workloads        []workload
+	// PolicyVersion is the version in which MutatingAdmissionPolicies are served, if any.
+	PolicyVersion string
+	// Policies has, by name, the sidecars that each policy with a binding swaps.
+	Policies        map[string][]string
+	SnapshotClasses []snapshotv1.VolumeSnapshotClass
+	workloads       []*workload
+	nodePlugins     []corev1.PodSpec
 }
 
 // Report is the result of a check-up.
@@ -45,6 +54,8 @@ type Driver struct {
 	Name     string    `json:"name"`
 	Sidecars []Sidecar `json:"sidecars"`
 	Findings []Finding `json:"findings"`
+	// Notes are worth knowing, and are no fault of the installation.
+	Notes []string `json:"notes,omitempty"`
 }
 
 // Finding is one thing to mend.
@@ -82,6 +93,7 @@ func Check(in *Installation, only string) (Report, error) {
 			continue
 		}
 		c := checkUp{in, &Driver{Name: name, Sidecars: byDriver[name], Findings: []Finding{}}, index, slices.Contains(known, name)}
+		c.noteWorkloads(byDriver, known)
 		for _, spec := range roles.All() {
 			c.checkWriters(spec)
 		}
@@ -90,6 +102,7 @@ func Check(in *Installation, only string) (Report, error) {
 		c.checkPermissions()
 		c.checkClasses()
 		c.checkSnapshotCRDs()
+		c.checkPolicy()
 		report.Drivers = append(report.Drivers, c.Driver)
 	}
 	return report, nil
@@ -98,6 +111,29 @@ func Check(in *Installation, only string) (Report, error) {
 func (c checkUp) find(code, why, fix string) {
 	if finding := (Finding{code, why, fix}); !slices.Contains(c.Findings, finding) {
 		c.Findings = append(c.Findings, finding)
+	}
+}
+
+func (c checkUp) note(text string) {
+	if !slices.Contains(c.Notes, text) {
+		c.Notes = append(c.Notes, text)
+	}
+}
+
+// noteWorkloads names the driver's workloads that have no pod or, if it has none, those that could be its own.
+func (c checkUp) noteWorkloads(byDriver map[string][]Sidecar, known []string) {
+	for _, s := range c.Sidecars {
+		if len(s.of.pods) == 0 {
+			c.note(s.Workload + " has no pod, so its template was checked.")
+		}
+	}
+	if len(c.Sidecars) > 0 {
+		return
+	}
+	for _, name := range slices.Sorted(maps.Keys(byDriver)) {
+		if !slices.Contains(known, name) {
+			c.note(byDriver[name][0].Workload + " does not tell its driver, and may be this one's. Run doctor without a name to check it.")
+		}
 	}
 }
 
@@ -114,8 +150,9 @@ func (in *Installation) knownDrivers() []string {
 
 // checkCombined looks for an Outrigger that never leads, whichever roles the two have.
 func (c checkUp) checkCombined() {
-	theirs := slices.IndexFunc(c.Sidecars, func(s Sidecar) bool { return s.isCombined && s.enabled("leader-election") })
-	ours := slices.IndexFunc(c.Sidecars, func(s Sidecar) bool { return s.Sidecar == diagnose.Outrigger && s.enabled("leader-election") })
+	competes := func(s Sidecar) bool { return s.Replicas > 0 && s.enabled("leader-election") }
+	theirs := slices.IndexFunc(c.Sidecars, func(s Sidecar) bool { return s.isCombined && competes(s) })
+	ours := slices.IndexFunc(c.Sidecars, func(s Sidecar) bool { return s.Sidecar == diagnose.Outrigger && competes(s) })
 	if theirs >= 0 && ours >= 0 {
 		c.find("BesideCSISidecars",
 			fmt.Sprintf("Outrigger, in %s, stands by for as long as upstream's csi-sidecars, in %s, holds its Lease.",
@@ -132,10 +169,10 @@ func (c checkUp) checkRival() {
 	}
 }
 
-// with returns the sidecars of one kind, or with "" of both, that have a role.
+// with returns the sidecars of one kind, or with "" of both, that have a role and are not scaled to zero.
 func (c checkUp) with(name, kind string) []Sidecar {
 	return slices.DeleteFunc(slices.Clone(c.Sidecars), func(s Sidecar) bool {
-		return !slices.Contains(s.Roles, name) || kind != "" && s.Sidecar != kind
+		return s.Replicas == 0 || !slices.Contains(s.Roles, name) || kind != "" && s.Sidecar != kind
 	})
 }
 
@@ -150,9 +187,7 @@ func (c checkUp) checkWriters(spec role.Spec) {
 			"If an update is rolling, let it finish. Otherwise remove upstream's container: `kubectl apply` leaves one that it did not add itself.")
 	}
 
-	writers := slices.DeleteFunc(c.with(spec.Name, ""), func(s Sidecar) bool {
-		return s.enabled("node-deployment") || s.enabled(spec.Name+"-node-deployment")
-	})
+	writers := slices.DeleteFunc(c.with(spec.Name, ""), func(s Sidecar) bool { return s.isPerNode(spec.Name) })
 	replicas, namespaces := 0, sets.New[string]()
 	for _, l := range c.Leaders(spec.Name, c.Name) {
 		if l.Live {
@@ -191,10 +226,14 @@ func (c checkUp) checkSnapshotCRDs() {
 	}
 }
 
+func (c checkUp) serves(class *storagev1.StorageClass) bool {
+	return class.Provisioner == c.Name || class.Provisioner == translate.InTreePlugin(c.Name)
+}
+
 func (c checkUp) checkClasses() {
 	for i := range c.Classes {
 		class := &c.Classes[i]
-		if class.Provisioner != c.Name && class.Provisioner != translate.InTreePlugin(c.Name) {
+		if !c.serves(class) {
 			continue
 		}
 		if err := translate.CheckKeys(class); err != nil {

@@ -131,6 +131,71 @@ func TestEachMistakeIsFoundAndItsNeighbourIsNot(t *testing.T) {
 	}
 }
 
+// installedBy adds a Deployment without pods, with those labels on it and on its template.
+func installedBy(kind string, labels map[string]string, line string) edit {
+	return func(in *doctor.Installation) {
+		words, meta := strings.Fields(line), metav1.ObjectMeta{Namespace: "a", Name: "controller", Labels: labels}
+		spec := corev1.PodSpec{Containers: []corev1.Container{{Name: "c", Image: words[0], Args: words[1:]}}}
+		in.AddWorkload(kind, meta, &metav1.LabelSelector{MatchLabels: labels}, corev1.PodTemplateSpec{ObjectMeta: meta, Spec: spec}, 1)
+	}
+}
+
+func TestThePolicyIsAskedForOnlyWhereItWouldKeepSomething(t *testing.T) {
+	type keys = map[string]string
+	byHelm := keys{"app.kubernetes.io/managed-by": "Helm"}
+	ownChart := keys{"app.kubernetes.io/managed-by": "Helm", "app.kubernetes.io/name": "outrigger"}
+	migrated := installedBy("Deployment", byHelm, "outrigger")
+	upstream := installedBy("Deployment", byHelm, "csi-provisioner")
+	careful := class("x.io", nil, keys{wellknown.ClassDeleteAfter: "1h"})
+	carefulVolume := func(in *doctor.Installation) {
+		pv := corev1.PersistentVolume{ObjectMeta: metav1.ObjectMeta{Annotations: keys{wellknown.AnnDeleteAfter: "1h"}}}
+		pv.Spec.CSI = &corev1.CSIPersistentVolumeSource{Driver: "x.io"}
+		in.Volumes = append(in.Volumes, pv)
+	}
+	policy := func(account string, swaps ...string) edit {
+		return func(in *doctor.Installation) {
+			in.Policies = map[string][]string{wellknown.PolicyName("a", account): swaps}
+		}
+	}
+	unserved := func(in *doctor.Installation) { in.PolicyVersion = "" }
+	unreadable := func(in *doctor.Installation) { in.Unread = map[diagnose.Kind]string{doctor.Policies: "forbidden"} }
+	for name, tc := range map[string]struct {
+		edits []edit
+		want  string
+	}{
+		"a Helm release":              {[]edit{migrated, careful}, "PolicyMissing"},
+		"one PV with a period":        {[]edit{migrated, carefulVolume}, "PolicyMissing"},
+		"an operator's stand-in":      {[]edit{installedBy("Deployment", nil, "outrigger-csi-provisioner"), careful}, "PolicyMissing"},
+		"no delete-after":             {[]edit{migrated}, ""},
+		"Outrigger's own chart":       {[]edit{installedBy("Deployment", ownChart, "outrigger"), careful}, ""},
+		"plain manifests":             {[]edit{installedBy("Deployment", nil, "outrigger"), careful}, ""},
+		"a policy":                    {[]edit{migrated, careful, policy("default", "provisioner")}, ""},
+		"one for the attacher alone":  {[]edit{migrated, careful, policy("default", "attacher")}, "PolicyMissing"},
+		"one for another account":     {[]edit{migrated, careful, policy("other", "provisioner")}, "PolicyMissing"},
+		"a template that it swaps":    {[]edit{upstream, careful, policy("default", "provisioner")}, ""},
+		"a pod that is older than it": {[]edit{pod("a", "p", "csi-provisioner"), policy("default", "provisioner")}, "PolicyNotInEffect"},
+		"policies that are unread":    {[]edit{migrated, careful, unreadable}, ""},
+		"a cluster without policies":  {[]edit{migrated, careful, unserved}, "note"},
+		"a DaemonSet":                 {[]edit{installedBy("DaemonSet", byHelm, "outrigger"), careful}, "note"},
+	} {
+		served := func(in *doctor.Installation) { in.PolicyVersion = "v1" }
+		report, err := doctor.Check(installation(append([]edit{served}, tc.edits...)), "x.io")
+		if err != nil {
+			t.Fatal(err)
+		}
+		var got string
+		for _, finding := range report.Drivers[0].Findings {
+			got += finding.Code
+		}
+		if strings.Contains(strings.Join(report.Drivers[0].Notes, " "), "delete-after") {
+			got += "note"
+		}
+		if got != tc.want {
+			t.Errorf("%s: got %+v, want %q", name, report.Drivers[0], tc.want)
+		}
+	}
+}
+
 func TestAControllerOfAnUnknownDriverIsStillChecked(t *testing.T) {
 	report, err := doctor.Check(installation([]edit{class("y.io", nil, nil), pod("a", "p", "outrigger", "csi-attacher")}), "")
 	if err != nil || report.Drivers[0].Name != "(the driver of Pod/p in a)" || len(report.Drivers[0].Findings) != 2 {

@@ -34,9 +34,8 @@ func (in *Installation) readGrants() *grants.Index {
 	return index
 }
 
-// mayWriteJournal reports whether a workload's account has a rule that names a driver's journal.
-func (w workload) mayWriteJournal(index *grants.Index, driver string) bool {
-	s := w.sidecars()[0]
+// mayWriteJournal reports whether a sidecar's account has a rule that names a driver's journal.
+func (s Sidecar) mayWriteJournal(index *grants.Index, driver string) bool {
 	action := grants.Action{Resource: "configmaps", Verb: "update", Name: wellknown.JournalName(driver, "")}
 	return len(index.Granting(s.account, s.journalNamespace(), action)) > 0
 }
@@ -56,14 +55,15 @@ func (c checkUp) checkPermissions() {
 	}
 }
 
-func (c checkUp) checkMissing(s Sidecar) {
+// missing has the rules that a sidecar lacks, by what that costs.
+func (c checkUp) missing(s Sidecar) map[string][]string {
 	byLoss := map[string][]string{}
 	for _, name := range s.Roles {
 		spec, _ := roles.All().Named(name)
 		for _, p := range roles.All().Permissions(spec) {
 			loss := p.Without
 			if p.Need == role.Essential {
-				loss = "the " + name + " cannot run"
+				loss = cannotRun(name)
 			}
 			if p.OrLease && c.mayKeepJournalInLease(s, spec) {
 				loss = role.WithLease
@@ -73,16 +73,24 @@ func (c checkUp) checkMissing(s Sidecar) {
 			}
 		}
 	}
-	fix := fmt.Sprintf("Add those rules. This prints all that upstream's manifests may lack: "+
+	return byLoss
+}
+
+func (c checkUp) checkMissing(s Sidecar) {
+	byLoss := c.missing(s)
+	fix := fmt.Sprintf("Add those rules, and restart the controller's pods. This adds all that upstream's manifests may lack: "+
 		"kubectl outrigger rbac --driver %s -n %s --service-account %s", c.nameOr("NAME"), s.account.Namespace, s.account.Name)
 	if !slices.Equal(s.Roles, roles.All().Names(role.IsDefault)) {
 		fix += " --controllers=all"
 	}
+	fix += " | kubectl apply -f -"
 	for _, loss := range slices.Sorted(maps.Keys(byLoss)) {
 		why := fmt.Sprintf("The service account %s lacks %s. The cost: %s.", s.account.Name, strings.Join(byLoss[loss], " and "), loss)
 		c.find("MissingPermission", why, fix)
 	}
 }
+
+func cannotRun(role string) string { return "the " + role + " cannot run" }
 
 // mayKeepJournalInLease reports whether a sidecar falls back on a Lease where it lacks a journal's ConfigMap.
 func (c checkUp) mayKeepJournalInLease(s Sidecar, spec role.Spec) bool {

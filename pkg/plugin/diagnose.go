@@ -18,8 +18,8 @@ func (s *session) explainCommand() *cobra.Command {
 	var output format
 	var everywhere bool
 	cmd := &cobra.Command{
-		Use:   "explain (pvc/NAME | pv/NAME | pod/NAME | volumesnapshot/NAME)",
-		Short: "Say where a claim, a volume, a pod or a snapshot is stuck, why, and what to do",
+		Use:   "explain (pvc/NAME | pv/NAME | pod/NAME | volumesnapshot/NAME | statefulset/NAME | deployment/NAME)",
+		Short: "Say where a claim, a volume, a pod, a snapshot or a workload is stuck, why, and what to do",
 		Long: `Walk from a pod through its claim, class, PV, attachment and node to the driver's Lease and journal.
 It only reads, and works with upstream's sidecars too.
 
@@ -57,7 +57,11 @@ The exit code is 0 if all is well, 2 if it is stuck, 3 if it is waiting, and 1 o
 }
 
 func kindOf(word string) diagnose.Kind {
-	switch strings.TrimSuffix(strings.ToLower(word), "s") {
+	switch strings.TrimSuffix(strings.TrimSuffix(strings.ToLower(word), ".apps"), "s") {
+	case "st", "statefulset": // "sts" has lost its s
+		return diagnose.StatefulSets
+	case "deploy", "deployment":
+		return diagnose.Deployments
 	case "pvc", "persistentvolumeclaim":
 		return diagnose.Claims
 	case "pv", "persistentvolume":
@@ -72,12 +76,13 @@ func kindOf(word string) diagnose.Kind {
 
 // parseTarget takes "kind/name" or "kind name", as kubectl does.
 func parseTarget(args []string) (diagnose.Ref, error) {
+	const forms = "pvc/NAME, pv/NAME, pod/NAME, volumesnapshot/NAME, statefulset/NAME or deployment/NAME"
 	parts := strings.Split(strings.Join(args, "/"), "/")
 	if len(parts) != 2 || parts[1] == "" {
-		return diagnose.Ref{}, errors.New("name one object, as pvc/NAME, pv/NAME, pod/NAME or volumesnapshot/NAME")
+		return diagnose.Ref{}, errors.New("name one object, as " + forms)
 	}
 	if kindOf(parts[0]) == "" {
-		return diagnose.Ref{}, fmt.Errorf("cannot explain a %q; use pvc/NAME, pv/NAME, pod/NAME or volumesnapshot/NAME", parts[0])
+		return diagnose.Ref{}, fmt.Errorf("cannot explain a %q; use %s", parts[0], forms)
 	}
 	return diagnose.Ref{Kind: kindOf(parts[0]), Name: parts[1]}, nil
 }
@@ -86,6 +91,9 @@ func printReport(p *page, r diagnose.Report) {
 	verdict := map[diagnose.Verdict]string{diagnose.OK: " is fine.", diagnose.Waiting: " is waiting.", diagnose.Stuck: " is stuck."}[r.Verdict]
 	if r.Verdict == diagnose.OK && len(r.Unread) > 0 {
 		verdict = " is fine, as far as could be read."
+	}
+	if r.OnlyWarns() {
+		verdict = " has a Warning."
 	}
 	p.row(r.Object + verdict)
 	p.row()
@@ -104,13 +112,12 @@ func printReport(p *page, r diagnose.Report) {
 
 func (s *session) statusCommand() *cobra.Command {
 	var output format
-	var everywhere bool
+	var everywhere, rollback bool
 	cmd := &cobra.Command{
 		Use:   "status [DRIVER]",
 		Short: "Show each driver's leader, volumes, failures, trash and journal",
 		Long: `Show, for each CSI driver: its leaders, counts by state, what is failing, what is in the trash, the
-volumes that Outrigger retained, the open journal records, and whether a rollback to upstream's
-sidecars is clean now. It covers all namespaces unless -n is given.
+volumes that Outrigger retained, and the open journal records. It covers all namespaces unless -n is given.
 
 The exit code is 0 if nothing is failing, 2 if something is, and 1 on an error.`,
 		Args:              cobra.MaximumNArgs(1),
@@ -138,16 +145,23 @@ The exit code is 0 if nothing is failing, 2 if something is, and 1 on an error.`
 			if status.Failing() {
 				s.exit = exitStuck
 			}
-			return show(cmd.OutOrStdout(), output, status, printStatus)
+			return show(cmd.OutOrStdout(), output, status, func(p *page, status diagnose.Status) { printStatus(p, status, rollback) })
 		},
 	}
 	output.addTo(cmd)
 	cmd.Flags().BoolVarP(&everywhere, "all-namespaces", "A", false, "Cover all namespaces, even if -n is given")
+	cmd.Flags().BoolVar(&rollback, "rollback", false, "Also say whether a rollback to upstream's sidecars is clean now; -o always does")
 	return cmd
 }
 
-func printStatus(p *page, status diagnose.Status) {
-	printEach(p, status.Drivers, printDriver)
+func printStatus(p *page, status diagnose.Status, rollback bool) {
+	printEach(p, status.Drivers, func(p *page, d *diagnose.Driver) {
+		printCounts(p, d)
+		if rollback {
+			printRollback(p, d.Rollback)
+		}
+		printLists(p, d)
+	})
 	if len(status.Unassigned) > 0 {
 		p.row()
 		p.row("Claims without a driver")
@@ -156,7 +170,7 @@ func printStatus(p *page, status diagnose.Status) {
 	p.unread(status.Unread)
 }
 
-func printDriver(p *page, d *diagnose.Driver) {
+func printCounts(p *page, d *diagnose.Driver) {
 	p.row(d.Name)
 	if len(d.Leaders) == 0 {
 		p.row("  leader", "no Lease seen: no election, or no controller")
@@ -171,13 +185,19 @@ func printDriver(p *page, d *diagnose.Driver) {
 		p.row("  snapshots", counts(d.Snapshots))
 	}
 	p.row("  journal", fmt.Sprintf("%d open", len(d.Records)))
-	p.row("  rollback", map[bool]string{true: "clean", false: "NOT clean"}[d.Rollback.Clean])
-	for _, line := range d.Rollback.Blockers {
+}
+
+func printRollback(p *page, r diagnose.Rollback) {
+	p.row("  rollback", map[bool]string{true: "clean", false: "NOT clean"}[r.Clean])
+	for _, line := range r.Blockers {
 		p.row("", "! "+line)
 	}
-	for _, line := range d.Rollback.Notes {
+	for _, line := range r.Notes {
 		p.row("", "- "+line)
 	}
+}
+
+func printLists(p *page, d *diagnose.Driver) {
 	printFailures(p, d.Failing)
 	table(p, d.Trash, []string{"IN THE TRASH", "CLAIM", "SIZE", "DELETED AT"}, func(t diagnose.Trashed) []string {
 		return []string{t.Volume, t.Claim, t.Size, timestamp(t.DeleteAt)}

@@ -83,8 +83,10 @@ func (p *page) paragraph(label, text string) {
 func (p *page) finding(why, fix string) {
 	p.row()
 	p.paragraph("Why:", why)
-	if fix != "" {
-		p.paragraph("Do: ", fix)
+	label := "Do: "
+	for step := range strings.Lines(fix) {
+		p.paragraph(label, strings.TrimSpace(step))
+		label = "    "
 	}
 }
 

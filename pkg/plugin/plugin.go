@@ -146,7 +146,7 @@ func (s *session) completeTarget(cmd *cobra.Command, args []string, typed string
 	if len(args) == 1 {
 		word, prefix = args[0], ""
 	} else if len(args) == 0 && !hasKind {
-		kinds := slices.DeleteFunc([]string{"pod/", "pv/", "pvc/", "volumesnapshot/"},
+		kinds := slices.DeleteFunc([]string{"deployment/", "pod/", "pv/", "pvc/", "statefulset/", "volumesnapshot/"},
 			func(k string) bool { return !strings.HasPrefix(k, typed) })
 		return kinds, cobra.ShellCompDirectiveNoSpace | cobra.ShellCompDirectiveNoFileComp
 	}

@@ -127,7 +127,7 @@ func TestExplainHelpsATenantWhoSeesOneNamespace(t *testing.T) {
 		t.Errorf("the driver's escape reached the terminal: %q", r.stdout)
 	}
 	s.says("status"+tenant, failed, "pass -n")
-	s.says("status -n "+s.Namespace+tenant, stuck, "1 Pending", "Could not be checked")
+	s.says("status --rollback -n "+s.Namespace+tenant, stuck, "1 Pending", "Could not be checked")
 }
 
 func TestThePluginWorksUnderKubectlWithItsFlags(t *testing.T) {

@@ -17,7 +17,7 @@ func TestThePluginReadsAJournalThatIsKeptInALease(t *testing.T) {
 	s.Driver.Inject(testdriver.Fault{Method: testdriver.Create, LoseReply: true})
 	claim := s.Claim("doubtful", s.Class("fast"))
 	journal := &coordinationv1.Lease{ObjectMeta: s.Meta(wellknown.JournalLeaseName(wellknown.JournalName(s.DriverName, ""), s.DriverName, ""))}
-	status, volume := "status "+s.DriverName, "pvc-"+string(claim.UID)
+	status, volume := "status --rollback "+s.DriverName, "pvc-"+string(claim.UID)
 	s.says(status, stuck, "provisioner held by", "journal 1 open", "rollback NOT clean", volume)
 	s.says("explain pvc/doubtful", stuck, journal.Name, "record "+volume)
 

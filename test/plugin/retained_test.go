@@ -24,7 +24,7 @@ func (s scenario) retain(name, reason string) *corev1.PersistentVolume {
 func TestRetainedVolumesAreListedAndExplained(t *testing.T) {
 	s := newScenario(t)
 	shared, used := s.retain("shared", wellknown.RetainedMaybeShared), s.retain("used", wellknown.RetainedMaybeUsed)
-	s.says("status "+s.DriverName, fine, "volumes 2 Released", "rollback clean", "RETAINED CLAIM SIZE REASON",
+	s.says("status --rollback "+s.DriverName, fine, "volumes 2 Released", "rollback clean", "RETAINED CLAIM SIZE REASON",
 		shared.Name+" "+s.Namespace+"/shared 1Gi MaybeShared", used.Name+" "+s.Namespace+"/used 1Gi MaybeUsed")
 
 	type row struct{ Volume, Claim, Size, Reason string }

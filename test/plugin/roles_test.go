@@ -39,13 +39,13 @@ func TestExplainAndStatusCoverExpansionsAndSnapshots(t *testing.T) {
 
 	s.says("explain pvc/data", stuck, "expansion 1Gi to 5Gi", "the pool is locked")
 	s.says("explain volumesnapshot/monday", stuck, "snapshot "+s.Namespace+"/monday Pending", "the bucket is gone")
-	s.says("status "+s.DriverName, stuck, "resizer held by", "snapshotter held by", "snapshots 1 Pending", "ResizeFailed", "SnapshotFailed",
-		"rollback NOT clean", "snapshots are in doubt")
+	s.says("status --rollback "+s.DriverName, stuck, "resizer held by", "snapshotter held by", "snapshots 1 Pending",
+		"ResizeFailed", "SnapshotFailed", "rollback NOT clean", "snapshots are in doubt")
 
 	s.Driver.Heal()
 	s.says("explain pvc/data", fine)
 	s.says("explain vs/monday", fine)
-	s.says("status "+s.DriverName, fine, "snapshots 1 Ready", "rollback clean")
+	s.says("status --rollback "+s.DriverName, fine, "snapshots 1 Ready", "rollback clean")
 }
 
 // published is one sidecar in a public driver's manifest.

@@ -18,7 +18,7 @@ import (
 func TestARollbackIsNotCleanWithADeletedPVInTheTrash(t *testing.T) {
 	s := newScenario(t)
 	s.StartSidecar()
-	pv, line := s.trash("old"), "status "+s.DriverName
+	pv, line := s.trash("old"), "status --rollback "+s.DriverName
 	s.says(line, fine, "rollback clean")
 	s.Delete(pv)
 	s.says(line, fine, "rollback NOT clean", "whose volumes would leak: "+pv.Name)
@@ -39,7 +39,7 @@ func TestARollbackIsNotCleanUntilAPVWithALaterNameIsBound(t *testing.T) {
 		pv.Spec.ClaimRef = &corev1.ObjectReference{Namespace: claim.Namespace, Name: claim.Name, UID: claim.UID}
 	})
 	// Another namespace is asked about, so the claim must be looked up, and is not counted as stuck.
-	line := "status -n default " + s.DriverName
+	line := "status --rollback -n default " + s.DriverName
 	s.Create(&storagev1.CSIDriver{ObjectMeta: metav1.ObjectMeta{Name: s.DriverName}})
 	s.says(line, fine, "rollback NOT clean", "a second volume: "+pv.Name)
 	s.Patch(pv, `{"spec":{"capacity":{"storage":"1Gi"}}}`)
@@ -51,7 +51,7 @@ func TestARollbackIsNotCleanWhileOnlyTheAttachersJournalKnowsOfAnAttachment(t *t
 	s := newScenario(t)
 	s.StartSidecar(harness.FastRetry()...)
 	pv, node := s.WaitBound(s.Claim("data", s.Class("fast"))), s.Node("n1", "")
-	va, line := s.Attachment(pv, node), "status "+s.DriverName
+	va, line := s.Attachment(pv, node), "status --rollback "+s.DriverName
 	s.WaitAttached(va)
 	// Its record is still open, but upstream would detach it by its finalizer.
 	s.says(line, fine, "rollback clean")

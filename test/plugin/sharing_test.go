@@ -96,7 +96,7 @@ func (s scenario) supersede(name string, class *storagev1.StorageClass) (old, ne
 
 func TestARollbackThatStatusCallsCleanErasesNoClaimThatWasMadeAgain(t *testing.T) {
 	s := newScenario(t)
-	sidecar, class, line := s.StartSidecar(sendClaimNames), s.Class("shared", oneHandle), "status "+s.DriverName
+	sidecar, class, line := s.StartSidecar(sendClaimNames), s.Class("shared", oneHandle), "status --rollback "+s.DriverName
 	failing := s.Driver.Inject(testdriver.Fault{Method: testdriver.Delete, Err: status.Error(codes.Internal, "busy")})
 	old := s.fill("data", class)
 	s.removeClaim("data")
@@ -130,14 +130,15 @@ func TestStatusNotesLiveVolumesThatShareTheirStorage(t *testing.T) {
 	class := s.Class("shared", harness.DirectoryPerClaim)
 	first, other := s.fill("data", class), s.ExtraNamespace("other")
 	second := s.WaitBound(s.Claim("data", class, func(c *corev1.PersistentVolumeClaim) { c.Namespace = other }))
-	s.says("status -n default "+s.DriverName, fine, "rollback clean", "would erase the data of another PV too", first.Name, second.Name)
+	s.says("status --rollback -n default "+s.DriverName, fine, "rollback clean", "would erase the data of another PV too",
+		first.Name, second.Name)
 }
 
 func TestASupersededVolumeIsListedExplainedAndKept(t *testing.T) {
 	s := newScenario(t)
 	s.StartSidecar(sendClaimNames)
 	old, next := s.supersede("data", s.Class("shared", keepThreeDays, harness.DirectoryPerClaim))
-	s.says("status "+s.DriverName, fine, "rollback clean", "upstream would keep for good: "+old.Name,
+	s.says("status --rollback "+s.DriverName, fine, "rollback clean", "upstream would keep for good: "+old.Name,
 		old.Name+" "+s.Namespace+"/data 1Gi Superseded")
 	s.expectNoWords(s.says("explain pv/"+old.Name, waiting, "the data of pv/"+next.Name, "kubectl delete pv "+old.Name), "to Delete")
 

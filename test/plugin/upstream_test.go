@@ -13,7 +13,7 @@ func TestExplainFollowsAClaimUnderUpstream(t *testing.T) {
 	// Upstream stops reporting after 25 events on one object, so it must not retry too fast.
 	s.StartUpstream(harness.SidecarOptions{Args: harness.FastElection("--retry-interval-max=4s")})
 	explainsProvisioning(s, "(upstream)")
-	s.says("status "+s.DriverName, stuck, "provisioner held by", "(upstream)", "1 Released", "DeleteFailed", "rollback clean")
+	s.says("status --rollback "+s.DriverName, stuck, "provisioner held by", "(upstream)", "1 Released", "DeleteFailed", "rollback clean")
 }
 
 func TestExplainFollowsAPodUnderUpstream(t *testing.T) {

@@ -36,6 +36,7 @@ func (w *walk) claim(c *corev1.PersistentVolumeClaim, pods []*corev1.Pod) {
 			w.provisioning(c, class, pods)
 		}
 	}
+	w.warnings(c)
 }
 
 func (w *walk) namedVolume(c *corev1.PersistentVolumeClaim, pods []*corev1.Pod) {
@@ -43,12 +44,12 @@ func (w *walk) namedVolume(c *corev1.PersistentVolumeClaim, pods []*corev1.Pod) 
 	switch {
 	case gone:
 		w.find(Stuck, "VolumeMissing", fmt.Sprintf("The claim's PV %s does not exist.", c.Spec.VolumeName),
-			"If the volume is still in the backend, create a PV of that name for it. Otherwise delete the claim.")
+			recreateVolume.with())
 	case pv != nil && pv.Spec.ClaimRef != nil && !volume.IsVolumeBoundToClaim(pv, c):
 		w.volumeStep(pv)
-		fix := "Recreate the claim with another volumeName, or with none."
+		fix := chooseOtherVolume.with()
 		if cluster.IsTrashed(pv) {
-			fix = "Delete this claim, then: kubectl outrigger restore " + pv.Name
+			fix = makeWayForRestore.with(c.Name, c.Namespace, pv.Name)
 		}
 		ref := pv.Spec.ClaimRef
 		why := fmt.Sprintf("The PV %s is reserved for another claim, %s/%s with UID %s.",
@@ -56,11 +57,11 @@ func (w *walk) namedVolume(c *corev1.PersistentVolumeClaim, pods []*corev1.Pod) 
 		w.find(Stuck, "VolumeTaken", why, fix)
 	case c.Status.Phase == corev1.ClaimPending:
 		if e := w.latest(c, "VolumeMismatch", "FailedBinding"); e != nil {
-			w.find(Stuck, "VolumeMismatch", sentence(e.Message), "Recreate the claim with the PV's class, size, access modes and volume mode.")
+			w.find(Stuck, "VolumeMismatch", sentence(e.Message), matchVolume.with())
 		} else {
-			w.find(Waiting, "InProgress", fmt.Sprintf("kube-controller-manager has yet to bind the claim to %s.", c.Spec.VolumeName), "")
+			w.find(Waiting, "InProgress", fmt.Sprintf("kube-controller-manager has yet to bind the claim to %s.", c.Spec.VolumeName), advice{})
 		}
-	case pv != nil:
+	case pv != nil && !w.lostNode(c, pv):
 		w.volume(pv, pods)
 	}
 	if c.Status.Phase == corev1.ClaimBound && !w.read(Volumes, Attachments) {
@@ -85,8 +86,7 @@ func (w *walk) hearsay(c *corev1.PersistentVolumeClaim, pods []*corev1.Pod) {
 		}
 		e := w.latest(pod, "FailedAttachVolume", "SuccessfulAttachVolume", "FailedMount", "FailedMapVolume")
 		if e != nil && e.Type == corev1.EventTypeWarning && strings.Contains(e.Message, c.Spec.VolumeName) {
-			w.find(Stuck, "MountFailed", sentence(e.Message),
-				"Ask an administrator to run this command: it needs to read PVs and attachments to say more.")
+			w.find(Stuck, "MountFailed", sentence(e.Message), askAdministrator.with())
 		}
 	}
 }
@@ -98,13 +98,7 @@ func (w *walk) class(c *corev1.PersistentVolumeClaim) *storagev1.StorageClass {
 	all := slices.Sorted(maps.Keys(w.classes))
 	switch {
 	case name == "" && c.Spec.StorageClassName == nil:
-		w.find(
-			Stuck,
-			"NoClass",
-			"The claim names no class, and the cluster has no default one.",
-			fmt.Sprintf("Set its storageClassName (there are: %s), or annotate a class with storageclass.kubernetes.io/is-default-class=true.",
-				cmp.Or(names(all), "none")),
-		)
+		w.find(Stuck, "NoClass", "The claim names no class, and the cluster has no default one.", nameAClass.with(cmp.Or(names(all), "none")))
 	case name == "":
 		w.staticOnly(`The claim's storageClassName is ""`)
 	case class == nil && !w.read(Classes):
@@ -112,13 +106,12 @@ func (w *walk) class(c *corev1.PersistentVolumeClaim) *storagev1.StorageClass {
 		if driver := requestedDriver(c); driver != "" {
 			w.creation(c, driver, nil)
 		} else {
-			w.find(Waiting, "Unknown", fmt.Sprintf("The claim waits for class %s, which cannot be read.", name),
-				"Ask someone who may list storageclasses to run this command.")
+			w.find(Waiting, "Unknown", fmt.Sprintf("The claim waits for class %s, which cannot be read.", name), askAdministrator.with())
 		}
 	case class == nil:
-		fix := fmt.Sprintf("Create the class, or recreate the claim with another (there are: %s).", cmp.Or(names(all), "none"))
+		fix := createClass.with(cmp.Or(names(all), "none"))
 		if near := nearest(name, all); near != "" {
-			fix = fmt.Sprintf("Did you mean %q? A claim's class cannot be edited: delete the claim and create it again.", near)
+			fix = correctClassName.with(near)
 		}
 		w.find(Stuck, "ClassMissing", fmt.Sprintf("The StorageClass %q does not exist.", name), fix)
 	default:
@@ -135,8 +128,7 @@ func (w *walk) class(c *corev1.PersistentVolumeClaim) *storagev1.StorageClass {
 }
 
 func (w *walk) staticOnly(because string) {
-	w.find(Waiting, "WaitingForStaticVolume", because+", so the claim can only bind to an existing PV.",
-		"Create a PV with the claim's class, size, access modes and volume mode, or use a class that provisions.")
+	w.find(Waiting, "WaitingForStaticVolume", because+", so the claim can only bind to an existing PV.", createStaticVolume.with())
 }
 
 func requestedDriver(c *corev1.PersistentVolumeClaim) string {
@@ -166,30 +158,28 @@ func (w *walk) unknownProvisioner(c *corev1.PersistentVolumeClaim, class, driver
 	}
 	why := fmt.Sprintf("The class %s names the provisioner %q, but no driver of that name is installed.", class, driver)
 	if near := nearest(driver, w.drivers); near != "" {
-		w.find(Stuck, "ProvisionerUnknown", why,
-			fmt.Sprintf("Did you mean %q? A class's provisioner cannot be edited: delete the class and create it again. The claim can stay.", near))
+		w.find(Stuck, "ProvisionerUnknown", why, correctProvisioner.with(near))
 		return true
 	}
 	// A provisioner that is no CSI driver shows itself only by answering.
 	if late || w.Now.Sub(c.CreationTimestamp.Time) < patience || !w.read(CSINodes, Events) {
 		return false
 	}
-	w.find(Stuck, "ProvisionerUnknown", why,
-		fmt.Sprintf("Install it, or recreate the class with another (there are: %s).", cmp.Or(names(w.drivers), "none")))
+	w.find(Stuck, "ProvisionerUnknown", why, installProvisioner.with(cmp.Or(names(w.drivers), "none")))
 	return true
 }
 
 func (w *walk) firstConsumer(class *storagev1.StorageClass, pods []*corev1.Pod) {
 	why := fmt.Sprintf("The class %s creates a volume only once a pod that uses the claim is scheduled.", class.Name)
 	if len(pods) == 0 {
-		w.find(Waiting, "WaitingForConsumer", why, "Create a pod that uses the claim.")
+		w.find(Waiting, "WaitingForConsumer", why, createConsumer.with())
 	}
 	for _, pod := range pods {
 		if pod.Spec.NodeName != "" {
 			w.find(Stuck, "SchedulerBypassed", fmt.Sprintf("%s The pod %s sets nodeName, so the scheduler never sees it.", why, pod.Name),
-				"Replace nodeName with a nodeSelector for kubernetes.io/hostname.")
+				useNodeSelector.with())
 		} else if !w.unschedulable(pod) {
-			w.find(Waiting, "WaitingForConsumer", fmt.Sprintf("%s The scheduler has yet to place pod %s.", why, pod.Name), "")
+			w.find(Waiting, "WaitingForConsumer", fmt.Sprintf("%s The scheduler has yet to place pod %s.", why, pod.Name), advice{})
 		}
 	}
 }
@@ -219,7 +209,7 @@ func (w *walk) creation(c *corev1.PersistentVolumeClaim, driver string, secret *
 	case w.missingSecret(secret, "create the volume"), down:
 	case w.quote("ProvisioningFailed", "Creating the volume failed", statementOf(e)):
 	case open > 0:
-		w.find(Waiting, "InProgress", driver+" is creating the volume.", "")
+		w.find(Waiting, "InProgress", driver+" is creating the volume.", advice{})
 	case !w.damagedJournal(driver):
 		// Under late binding the wait began with kube-controller-manager's request, not with the claim.
 		since := c.CreationTimestamp.Time
@@ -240,6 +230,6 @@ func (w *walk) deletedClaim(claim Ref) {
 	}
 	if w.records(func(r Record) bool { return r.Claim == claim.Namespace+"/"+claim.Name }) > 0 {
 		w.find(Waiting, "RecordOpen", "The claim is gone, but the driver may have made a volume for it. "+
-			"Outrigger is finding out. It deletes such a volume if that is certainly safe, and otherwise retains it.", "")
+			"Outrigger is finding out. It deletes such a volume if that is certainly safe, and otherwise retains it.", advice{})
 	}
 }

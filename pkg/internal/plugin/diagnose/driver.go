@@ -102,9 +102,9 @@ func (w *walk) controller(role, driver string, said statement) (down bool) {
 		w.step("lease", l.Namespace+"/"+l.Lease, "%s", l.State)
 	}
 	if said.cause == wellknown.CauseDriverDown {
-		fix := "Read the log of the driver's container in its controller pod."
+		fix := readDriverLog.with()
 		if said.advises {
-			fix = ""
+			fix = advice{}
 		}
 		w.find(Stuck, "DriverDown", fmt.Sprintf("The driver %s is down. Its sidecar says: %s", driver, sentence(said.text)), fix)
 		return true
@@ -117,15 +117,8 @@ func (w *walk) controller(role, driver string, said statement) (down bool) {
 		return true
 	}
 	if !l.Live {
-		w.find(
-			Stuck,
-			"NoLeader",
-			fmt.Sprintf("No %s of %s is at work: its Lease is %s.", role, driver, l.State),
-			fmt.Sprintf(
-				"Look at the driver's controller pods (kubectl get pods -n %s). A sidecar also gives up its Lease when the driver stays down.",
-				l.Namespace,
-			),
-		)
+		w.find(Stuck, "NoLeader", fmt.Sprintf("No %s of %s is at work: its Lease is %s.", role, driver, l.State),
+			findController.with(l.Namespace))
 	}
 	return !l.Live
 }
@@ -153,7 +146,7 @@ func (w *walk) brokenLeaderPod(l *Leader, driver string) bool {
 	}
 	if len(broken) > 0 {
 		w.find(Stuck, "DriverDown", fmt.Sprintf("The controller of %s is down: in its pod %s, %s.", driver, pod.Name, strings.Join(broken, ", ")),
-			fmt.Sprintf("Read why: kubectl logs -n %s %s --all-containers --previous", pod.Namespace, pod.Name))
+			readCrashLog.with(pod.Namespace, pod.Name))
 	}
 	return len(broken) > 0
 }
@@ -171,7 +164,7 @@ func Rival(events []corev1.Event, driver string) (latest *corev1.Event) {
 
 func (w *walk) rival(driver string) {
 	if e := Rival(w.Events, driver); e != nil {
-		w.find(Stuck, "Rival", sentence(e.Message), "Find the other sidecar: kubectl outrigger doctor "+driver)
+		w.find(Stuck, "Rival", sentence(e.Message), findRival.with(driver))
 	}
 }
 
@@ -219,7 +212,7 @@ func (w *walk) missingSecret(ref *corev1.SecretReference, purpose string) bool {
 		Stuck,
 		"SecretMissing",
 		fmt.Sprintf("The Secret %s/%s, which the driver needs to %s, does not exist.", ref.Namespace, ref.Name, purpose),
-		fmt.Sprintf("Create it with the driver's keys: kubectl create secret generic %s -n %s --from-literal=KEY=VALUE", ref.Name, ref.Namespace),
+		createSecret.with(ref.Name, ref.Namespace),
 	)
 	return true
 }
@@ -227,26 +220,13 @@ func (w *walk) missingSecret(ref *corev1.SecretReference, purpose string) bool {
 // unusableNode reports a node that is gone or lacks the driver.
 func (w *walk) unusableNode(name, driver string) bool {
 	if w.node(name) == nil && w.missing(Ref{Kind: Nodes, Name: name}) {
-		w.find(
-			Stuck,
-			"NodeMissing",
-			fmt.Sprintf("The node %s does not exist.", name),
-			"Delete the pod that was placed there, so that it is scheduled anew.",
-		)
+		w.find(Stuck, "NodeMissing", fmt.Sprintf("The node %s does not exist.", name), reschedulePod.with())
 		return true
 	}
 	if !w.read(CSINodes) || slices.Contains(w.registered[name], driver) {
 		return false
 	}
-	w.find(
-		Stuck,
-		"DriverNotOnNode",
-		fmt.Sprintf("The driver %s is not registered on node %s.", driver, name),
-		fmt.Sprintf(
-			"Check that its node plugin runs there, and tolerates the node's taints: kubectl get pods -A --field-selector spec.nodeName=%s",
-			name,
-		),
-	)
+	w.find(Stuck, "DriverNotOnNode", fmt.Sprintf("The driver %s is not registered on node %s.", driver, name), checkNodePlugin.with(name))
 	return true
 }
 
@@ -280,8 +260,7 @@ func (w *walk) damagedJournal(driver string) (damaged bool) {
 				Stuck,
 				"JournalUnreadable",
 				fmt.Sprintf("%s %s/%s: %s", j.Kind, j.Namespace, j.Name, sentence(j.Damage)),
-				"If a later Outrigger wrote it, use that release of the sidecar and of this plugin. Otherwise save a copy and delete it: its "+
-					"volumes may leak.",
+				mendJournal.with().or(deleteJournal, strings.ToLower(j.Kind), j.Name, j.Namespace),
 			)
 			damaged = true
 		}

@@ -164,7 +164,7 @@ func TestAPendingClaimIsExplained(t *testing.T) {
 		{"a PV in the trash", trashed, func(w *world) {
 			w.Claims = pending().Claims
 			w.Claims[0].UID, w.Claims[0].Spec.VolumeName = "new", "vol"
-		}, "Stuck VolumeTaken", "restore vol"},
+		}, "Stuck VolumeTaken", "restore pv/vol"},
 	})
 }
 
@@ -309,9 +309,13 @@ func TestAVolumeIsExplained(t *testing.T) {
 			"deleted before its claim",
 			attached,
 			func(w *world) { w.terminate(w.pv, "kubernetes.io/pv-protection") },
-			"Stuck Finalizer",
-			"Delete pvc/data in shop",
+			"Stuck PVDeleted",
+			"restore pv/vol",
 		},
+		{"deleted after a DeleteVolume that may have worked", attached, func(w *world) {
+			w.terminate(w.pv, "kubernetes.io/pv-protection")
+			w.pv.Annotations[wellknown.AnnMaybeDeleted] = "2030-01-02T11:00:00Z"
+		}, "Stuck PVDeleted", "may be gone"},
 		{"an attacher that was uninstalled", released, func(w *world) {
 			w.pv.Status.Phase, w.Leases = corev1.VolumeAvailable, nil
 			w.terminate(w.pv, wellknown.AttacherFinalizer(driver))

@@ -20,31 +20,32 @@ func (w *walk) pod(pod *corev1.Pod) {
 	}
 	w.step("pod", pod.Namespace+"/"+pod.Name, "%s", state)
 	for _, ref := range ClaimsOf(pod) {
-		if c, gone := lookUp(w.view, w.claims, ref, ref); gone {
-			w.find(
-				Stuck,
-				"ClaimMissing",
-				fmt.Sprintf("The pod's claim %s does not exist.", ref.Name),
-				fmt.Sprintf("Create it, or correct the pod. If it was deleted, see what is left: kubectl outrigger explain pvc/%s -n %s", ref.Name,
-					ref.Namespace),
-			)
-		} else if c != nil {
-			w.claim(c, []*corev1.Pod{pod})
-		}
+		w.claimOfPod(ref, []*corev1.Pod{pod})
 	}
 	// The scheduler's complaint about an unbound claim is only a symptom.
 	if w.verdict() != OK || pod.Status.Phase != corev1.PodPending || w.unschedulable(pod) {
 		return
 	}
 	w.find(Waiting, "PodPending", "The pod has not started, and nothing was found wrong with its volumes.",
-		fmt.Sprintf("If that lasts, look elsewhere: kubectl describe pod %s -n %s", pod.Name, pod.Namespace))
+		describePod.with(pod.Name, pod.Namespace))
+}
+
+func (w *walk) claimOfPod(ref Ref, pods []*corev1.Pod) {
+	if outer := w.subject; outer.Name != "" {
+		w.subject = Ref{Kind: Claims, Name: ref.Name}
+		defer func() { w.subject = outer }()
+	}
+	if c, gone := lookUp(w.view, w.claims, ref, ref); gone {
+		w.find(Stuck, "ClaimMissing", fmt.Sprintf("The pod's claim %s does not exist.", ref.Name), findClaim.with(ref.Name, ref.Namespace))
+	} else if c != nil {
+		w.claim(c, pods)
+	}
 }
 
 func (w *walk) unschedulable(pod *corev1.Pod) bool {
 	for _, c := range pod.Status.Conditions {
 		if c.Type == corev1.PodScheduled && c.Status == corev1.ConditionFalse {
-			w.find(Stuck, "Unschedulable", fmt.Sprintf("The pod %s cannot be scheduled: %s", pod.Name, sentence(c.Message)),
-				"Make a node fit the pod and the topology of its volumes, or relax the pod's constraints.")
+			w.find(Stuck, "Unschedulable", fmt.Sprintf("The pod %s cannot be scheduled: %s", pod.Name, sentence(c.Message)), fitNode.with())
 			return true
 		}
 	}
@@ -78,8 +79,7 @@ func (w *walk) mounting(pod *corev1.Pod, pv *corev1.PersistentVolume) {
 		w.missingSecret(pv.Spec.CSI.NodePublishSecretRef, "mount the volume")):
 	default:
 		if e := w.latest(pod, "FailedMount", "FailedMapVolume"); e != nil && strings.Contains(e.Message, pv.Name) {
-			w.find(Stuck, "MountFailed", sentence(e.Message),
-				fmt.Sprintf("Read the log of the driver's node plugin on %s. The kubelet retries by itself.", node))
+			w.find(Stuck, "MountFailed", sentence(e.Message), readNodePlugin.with(node))
 		}
 	}
 }
@@ -89,17 +89,14 @@ func (w *walk) attachedElsewhere(pod *corev1.Pod, pv *corev1.PersistentVolume, v
 	why := fmt.Sprintf("The pod %s is on node %s, but the volume allows one node at a time and is attached to %s.", pod.Name,
 		pod.Spec.NodeName, other)
 	users := podNames(slices.DeleteFunc(w.activeUsers(boundClaim(pv)), func(p *corev1.Pod) bool { return p.Spec.NodeName != other }))
-	verdict, fix := Stuck, fmt.Sprintf("Stop what uses it on %s. Kubernetes detaches it once that node has unmounted it.", other)
+	verdict, fix := Stuck, stopOtherUser.with(other)
 	switch node := w.node(other); {
 	case va.DeletionTimestamp != nil:
-		verdict, fix = Waiting, ""
+		verdict, fix = Waiting, advice{}
 	case node != nil && !cluster.IsReady(node):
-		fix = fmt.Sprintf(
-			"%s is not Ready. Only if it is surely shut down: kubectl taint node %[1]s node.kubernetes.io/out-of-service=nodeshutdown:NoExecute",
-			other,
-		)
+		fix = reviveNode.with(other).or(fenceNode, other)
 	case users != "":
-		fix = fmt.Sprintf("Stop pod %s, which uses it there, or run both on one node. A Deployment needs the strategy Recreate.", users)
+		fix = stopOtherPod.with(users)
 	}
 	w.find(verdict, "AttachedElsewhere", why, fix)
 }

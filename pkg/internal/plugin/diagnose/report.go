@@ -58,7 +58,8 @@ type Finding struct {
 	Code    string  `json:"code"`
 	Verdict Verdict `json:"verdict"`
 	Why     string  `json:"why"`
-	Fix     string  `json:"fix,omitempty"`
+	// Fix has one thing to do on each line. One that destroys data says so first, and follows one that does not.
+	Fix string `json:"fix,omitempty"`
 }
 
 // walk is one report in the making.
@@ -68,28 +69,31 @@ type walk struct {
 	findings []Finding
 	// onlyStuck says that no other finding will be read, so none is worth a request.
 	onlyStuck bool
+	// keep says how to keep the data whose deletion is being diagnosed, if any is.
+	keep advice
+	// subject is what the findings are about, in a report on several objects.
+	subject Ref
 }
 
 func (w *walk) step(kind, name, format string, args ...any) {
-	if step := (Step{kind, name, fmt.Sprintf(format, args...)}); !slices.Contains(w.path, step) {
-		w.path = append(w.path, step)
-	}
+	w.path = appendNew(w.path, Step{kind, name, fmt.Sprintf(format, args...)})
 }
 
-func (w *walk) find(verdict Verdict, code, why, fix string) {
-	if finding := (Finding{code, verdict, why, fix}); !slices.Contains(w.findings, finding) {
-		w.findings = append(w.findings, finding)
+func (w *walk) find(verdict Verdict, code, why string, fix advice) {
+	if w.subject.Name != "" {
+		why = w.subject.String() + ": " + why
 	}
+	w.findings = appendNew(w.findings, Finding{code, verdict, why, w.keep.before(fix).text})
 }
 
 // silence reports a step that nobody has said anything about. It becomes suspect with time.
 func (w *walk) silence(since time.Time, task, driver string) {
 	if w.Now.Sub(since) < patience || !w.read(Events) {
-		w.find(Waiting, "InProgress", fmt.Sprintf("%s has been asked to %s.", driver, task), "")
+		w.find(Waiting, "InProgress", fmt.Sprintf("%s has been asked to %s.", driver, task), advice{})
 		return
 	}
 	w.find(Stuck, "NoAnswer", fmt.Sprintf("%s was asked to %s %s ago, and has reported nothing.", driver, task, w.age(since)),
-		"Check that its controller pod runs, and read the sidecar's log: a missing permission or a hung call shows only there.")
+		checkController.with())
 }
 
 func (w *walk) verdict() Verdict {
@@ -110,20 +114,28 @@ func (s *ClusterState) UnreadKinds() []string {
 	return lines
 }
 
+func kindWords() map[Kind]string {
+	return map[Kind]string{
+		Pods: "pod", Claims: "pvc", Volumes: "pv", Attachments: "volumeattachment", Snapshots: "volumesnapshot",
+		StatefulSets: "statefulset", Deployments: "deployment",
+	}
+}
+
 // String is the object as kubectl spells it, with its namespace.
 func (r Ref) String() string {
-	words := map[Kind]string{Pods: "pod", Claims: "pvc", Volumes: "pv", Attachments: "volumeattachment", Snapshots: "volumesnapshot"}
-	name := words[r.Kind] + "/" + r.Name
+	name := kindWords()[r.Kind] + "/" + r.Name
 	if r.Namespace != "" {
 		name += " in " + r.Namespace
 	}
 	return name
 }
 
-// Explain diagnoses a pod, a claim, a PV or a snapshot. It reports false if the state has no trace of it.
+// Explain diagnoses a workload, a pod, a claim, a PV or a snapshot. It reports false if the state has no trace of it.
 func Explain(s *ClusterState, target Ref) (Report, bool) {
 	w := &walk{view: newView(s), path: []Step{}, findings: []Finding{}}
 	switch {
+	case s.Workload != nil && s.Workload.Ref == target:
+		w.workload(s.Workload)
 	case w.pods[target] != nil:
 		w.pod(w.pods[target])
 	case w.claims[target] != nil:
@@ -229,18 +241,18 @@ func guessCause(text string) string {
 
 func guessFailed(line string) bool { return strings.Contains(line, "Next try") }
 
-func guessAdvice(text string) string {
-	advice := map[string]string{
-		"InvalidArgument":    "The driver refuses the request as it stands: check the class's parameters, and the access modes and size.",
-		"OutOfRange":         "Ask for a size that the driver supports.",
-		"ResourceExhausted":  "Free capacity or raise the quota in the storage backend.",
-		"PermissionDenied":   "Check the driver's credentials and their rights.",
-		"Unauthenticated":    "Check the driver's credentials.",
-		"DeadlineExceeded":   "If the backend is only slow, raise the sidecar's --timeout.",
-		"NotFound":           "Check that the volume, its source and the node still exist in the backend.",
-		"FailedPrecondition": "Check in the backend whether the volume is still in use.",
+func guessAdvice(text string) advice {
+	byCode := map[string]harmless{
+		"InvalidArgument":    mendRequest,
+		"OutOfRange":         mendSize,
+		"ResourceExhausted":  freeCapacity,
+		"PermissionDenied":   mendCredentials,
+		"Unauthenticated":    mendCredentials,
+		"DeadlineExceeded":   raiseTimeout,
+		"NotFound":           checkExistence,
+		"FailedPrecondition": checkBackendUse,
 	}
-	return cmp.Or(advice[grpcCode.FindString(text)], "Remove that cause; the driver's log may say more.") + " The sidecar retries by itself."
+	return cmp.Or(byCode[grpcCode.FindString(text)], removeOtherCause).with()
 }
 
 // quote reports a statement as a failure with that code or as a wait, and reports whether there was one.
@@ -249,9 +261,9 @@ func (w *walk) quote(code, whatFailed string, s statement) bool {
 	case s.text == "":
 		return false
 	case !s.failed:
-		w.find(Waiting, "InProgress", sentence(s.text), "")
+		w.find(Waiting, "InProgress", sentence(s.text), advice{})
 	case s.advises:
-		w.find(Stuck, code, sentence(s.text), "")
+		w.find(Stuck, code, sentence(s.text), advice{})
 	default:
 		w.find(Stuck, code, sentence(whatFailed+": "+s.text), guessAdvice(s.text))
 	}

@@ -53,10 +53,9 @@ func (w *walk) growth(c *corev1.PersistentVolumeClaim) {
 	switch onNode := conditionOf(c, corev1.PersistentVolumeClaimNodeResizeError); {
 	case onNode.text != "" || state == corev1.PersistentVolumeClaimNodeResizeInfeasible:
 		w.find(Stuck, "NodeResizeFailed", sentence("The node cannot grow the file system: "+cmp.Or(onNode.text, "it is infeasible")),
-			"Read the log of the driver on the pod's node.")
+			readNodePlugin.with("the pod's node"))
 	case awaitsNode || state == corev1.PersistentVolumeClaimNodeResizeInProgress:
-		w.find(Waiting, "WaitingForNodeResize", "The volume has grown, and a node has yet to grow its file system.",
-			"Start a pod that uses the claim, or restart it if the driver expands only offline.")
+		w.find(Waiting, "WaitingForNodeResize", "The volume has grown, and a node has yet to grow its file system.", startPod.with())
 	default:
 		e := w.resizerEvent(c, wellknown.ReasonResizing, wellknown.ReasonVolumeResizeFailed, wellknown.ReasonVolumeResizeSuccessful)
 		said := cmp.Or(statementOf(e), conditionOf(c, corev1.PersistentVolumeClaimControllerResizeError))
@@ -75,7 +74,7 @@ func (w *walk) classChange(c *corev1.PersistentVolumeClaim) {
 	w.step("change", "to class "+wanted, "%s", cmp.Or(state, "requested"))
 	if state == corev1.PersistentVolumeClaimModifyVolumePending {
 		w.find(Stuck, "AttributesClassMissing", fmt.Sprintf("The VolumeAttributesClass %s does not exist, or is another driver's.", wanted),
-			"Create it, or name another in the claim.")
+			createAttributesClass.with())
 		return
 	}
 	e := w.resizerEvent(c, wellknown.ReasonVolumeModify, wellknown.ReasonVolumeModifyFailed, wellknown.ReasonVolumeModifySuccessful)
@@ -94,7 +93,6 @@ func (w *walk) resizerWork(c *corev1.PersistentVolumeClaim, said statement, star
 		w.silence(started, task, driver)
 	default:
 		// A claim does not show when it was edited.
-		w.find(Waiting, "InProgress", fmt.Sprintf("%s has yet to %s.", driver, task),
-			"If this lasts, check that its controller pod runs a resizer: add resizer to Outrigger's --controllers.")
+		w.find(Waiting, "InProgress", fmt.Sprintf("%s has yet to %s.", driver, task), runResizer.with())
 	}
 }

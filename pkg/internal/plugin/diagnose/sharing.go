@@ -42,17 +42,16 @@ func (w *walk) superseded(pv *corev1.PersistentVolume) {
 	if w.onlyStuck {
 		return
 	}
-	alone := "To be rid of the PV alone, which erases nothing: kubectl delete pv " + pv.Name
+	alone := leaveSuperseded.with(pv.Name)
 	if gone := w.goneFromMark(pv); len(gone) > 0 {
 		why := fmt.Sprintf("Outrigger keeps this volume, because its storage may still hold the data of %s, which was removed "+
 			"without its volume.", ListVolumes(gone))
-		w.find(OK, "Retained", why, "Keep the policy Retain. "+alone)
+		w.find(OK, "Retained", why, alone)
 		return
 	}
 	why := fmt.Sprintf("The volume is kept, because deleting it would erase the data of %s too. "+
-		"Outrigger deletes it after the last volume that needs its storage.", ListVolumes(places.Marked(pv)))
-	w.find(Waiting, "Superseded", why,
-		fmt.Sprintf("Nothing needs doing. To keep it for good, run `kubectl outrigger trash keep %s`. %s", pv.Name, alone))
+		"Nothing needs doing: Outrigger deletes it after the last volume that needs its storage.", ListVolumes(places.Marked(pv)))
+	w.find(Waiting, "Superseded", why, keepTrashed.with(pv.Name).and(alone))
 }
 
 // checkSharing goes by what upstream does: it deletes the volume of every Released PV with the policy Delete, whoever has its storage.

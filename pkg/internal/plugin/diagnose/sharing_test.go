@@ -92,7 +92,7 @@ func TestSharedStorageIsExplainedWithoutAdviceToDeleteIt(t *testing.T) {
 		"in the trash":           {withSharer(markedFor(trashed(), "next")), "InTrash", "shares that with pv/next", ""},
 		"the same, yet unmarked": {withSharer(trashed()), "InTrash", "cannot keep its old data apart", ""},
 		"retained by its owner":  {withSharer(retained("")), "Retained", "shares its storage with pv/next", ""},
-		"other PVs are unread":   {edited(retained(""), unread), "Retained", "remove the PV's claimRef", ""},
+		"other PVs are unread":   {edited(retained(""), unread), "Retained", "restore vol", ""},
 		"a copy of a superseded": {edited(supersededBy("removed"), aCopy), "Retained", "policy Retain keeps the volume", ""},
 		"a copy with a deadline": {edited(markedFor(trashed(), "next"), aCopy), "Retained", "policy Retain keeps the volume", ""},
 	} {

@@ -9,6 +9,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/utils/ptr"
 
+	"github.com/csi-outrigger/outrigger/pkg/internal/findings"
 	"github.com/csi-outrigger/outrigger/pkg/wellknown"
 )
 
@@ -51,6 +52,11 @@ func (w *walk) snapshot(s *snapshotv1.VolumeSnapshot) {
 	case "Pending":
 		w.snapshotCreation(s, content)
 	}
+	if content != nil && state != "Terminating" {
+		w.missingInBackend(findings.MissingSnapshot, content.Spec.Driver, content.Name, snapshotHandleOf(content))
+		w.warnings(content)
+	}
+	w.warnings(s)
 }
 
 func driverOfContent(content *snapshotv1.VolumeSnapshotContent) string {
@@ -68,10 +74,9 @@ func (w *walk) snapshotCreation(s *snapshotv1.VolumeSnapshot, content *snapshotv
 	case w.controller(wellknown.RoleSnapshotter, driver, said):
 	case w.quote("SnapshotFailed", "Taking the snapshot failed", said):
 	case status.CreationTime != nil:
-		w.find(Waiting, "InProgress", driver+" has taken the snapshot, and is still making it ready.", "")
+		w.find(Waiting, "InProgress", driver+" has taken the snapshot, and is still making it ready.", advice{})
 	case content == nil && status.BoundVolumeSnapshotContentName == nil && w.Now.Sub(s.CreationTimestamp.Time) > patience:
-		w.find(Stuck, "NoSnapshotController", "The snapshot has no content, and nothing has said why.",
-			"Check that snapshot-controller runs. It belongs to the cluster, and not to the driver.")
+		w.find(Stuck, "NoSnapshotController", "The snapshot has no content, and nothing has said why.", runSnapshotController.with())
 	default:
 		w.silence(s.CreationTimestamp.Time, "take the snapshot", driver)
 	}
@@ -82,11 +87,14 @@ func (w *walk) snapshotDeletion(s *snapshotv1.VolumeSnapshot, content *snapshotv
 	if e == nil && content != nil {
 		e = w.latest(content, wellknown.ReasonSnapshotDeleteError)
 	}
+	if content != nil && content.Spec.DeletionPolicy == snapshotv1.VolumeSnapshotContentDelete {
+		defer w.protect(keepSnapshot.with(content.Name))()
+	}
 	restoring := w.restoresOf(s)
 	switch {
 	case len(restoring) > 0:
 		w.find(Waiting, "WaitingForRestore", fmt.Sprintf("The snapshot is kept while claims are restored from it: %s.", names(restoring)),
-			"Delete those claims, or wait until they are bound.")
+			finishRestores.with(restoring[0], s.Namespace))
 	case w.controller(wellknown.RoleSnapshotter, driver, statementOf(e)):
 	case w.quote("SnapshotDeleteFailed", "Deleting the snapshot failed", statementOf(e)):
 	default:

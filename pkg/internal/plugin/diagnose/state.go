@@ -19,6 +19,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/sets"
 	"k8s.io/component-helpers/storage/ephemeral"
 
+	"github.com/csi-outrigger/outrigger/pkg/internal/findings"
 	"github.com/csi-outrigger/outrigger/pkg/internal/plugin/places"
 	"github.com/csi-outrigger/outrigger/pkg/wellknown"
 )
@@ -43,6 +44,9 @@ const (
 	Snapshots   Kind = "volumesnapshots"
 	Contents    Kind = "volumesnapshotcontents"
 	Groups      Kind = "volumegroupsnapshotcontents"
+
+	StatefulSets Kind = "statefulsets"
+	Deployments  Kind = "deployments"
 )
 
 // Ref names an object.
@@ -66,6 +70,12 @@ type ClusterState struct {
 	Events      []corev1.Event
 	Snapshots   []snapshotv1.VolumeSnapshot
 	Contents    []snapshotv1.VolumeSnapshotContent
+	// Workload is the one that is to be explained, if any.
+	Workload *Workload
+	// AllNodes has the name and labels of every node. It is nil unless they were listed.
+	AllNodes []*corev1.Node
+	// Audits are the audit's reports.
+	Audits []findings.Report
 	// GroupsInDoubt has the names of the group contents that are in doubt, by driver.
 	GroupsInDoubt map[string][]string
 	Journals      []Journal
@@ -252,9 +262,11 @@ func ClaimsOf(pod *corev1.Pod) []Ref {
 
 // activeUsers are the pods that name a claim and have not finished.
 func (v *view) activeUsers(claim Ref) []*corev1.Pod {
-	return slices.DeleteFunc(slices.Clone(v.users[claim]), func(p *corev1.Pod) bool {
-		return p.Status.Phase == corev1.PodSucceeded || p.Status.Phase == corev1.PodFailed
-	})
+	return slices.DeleteFunc(slices.Clone(v.users[claim]), hasFinished)
+}
+
+func hasFinished(pod *corev1.Pod) bool {
+	return pod.Status.Phase == corev1.PodSucceeded || pod.Status.Phase == corev1.PodFailed
 }
 
 // volumeDriver is the CSI driver that serves a PV, or "".

@@ -28,7 +28,7 @@ import (
 	"github.com/csi-outrigger/outrigger/pkg/wellknown"
 )
 
-// Explain diagnoses one pod, claim, PV or snapshot.
+// Explain diagnoses one workload, pod, claim, PV or snapshot.
 func (s *Survey) Explain(ctx context.Context, target diagnose.Ref) (diagnose.Report, error) {
 	if err := s.fetch(ctx, target); err != nil {
 		return diagnose.Report{}, err
@@ -63,6 +63,7 @@ func (s *Survey) Explain(ctx context.Context, target diagnose.Ref) (diagnose.Rep
 			s.readOtherVolumes(ctx)
 		}
 		s.readVolumeEvents(ctx)
+		s.readAllNodes(ctx)
 		s.fetchWanted(ctx, again)
 	}
 	if s.err == nil && !found {
@@ -109,6 +110,7 @@ func (s *Survey) Status(ctx context.Context, namespace string) (diagnose.Status,
 	s.readTenantEvents(ctx, namespace)
 	s.readVolumeEvents(ctx)
 	s.readSnapshots(ctx, namespace)
+	s.readAllNodes(ctx)
 	s.readShared(ctx)
 	var status diagnose.Status
 	s.fetchWanted(ctx, func() []diagnose.Ref {
@@ -126,6 +128,8 @@ func (s *Survey) Names(ctx context.Context, kind diagnose.Kind, namespace, field
 		group = storagev1.SchemeGroupVersion
 	case diagnose.Snapshots:
 		group = snapshotv1.SchemeGroupVersion
+	case diagnose.StatefulSets, diagnose.Deployments:
+		group = appsv1.SchemeGroupVersion
 	}
 	resource := s.meta.Resource(group.WithResource(string(kind))).Namespace(namespace)
 	objects, err := List[metav1.PartialObjectMetadata](ctx, resource.List, metav1.ListOptions{FieldSelector: fields})

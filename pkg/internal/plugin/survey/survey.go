@@ -147,6 +147,7 @@ func (s *Survey) readShared(ctx context.Context) {
 	read(ctx, s, diagnose.CSINodes, &s.state.CSINodes, storage.CSINodes().List, "")
 	read(ctx, s, diagnose.Attachments, &s.state.Attachments, storage.VolumeAttachments().List, "")
 	s.readJournals(ctx)
+	s.readAudits(ctx)
 	s.readLeases(ctx)
 }
 
@@ -183,6 +184,8 @@ func (s *Survey) fetch(ctx context.Context, ref diagnose.Ref) (err error) {
 		err = get(ctx, &s.state.Volumes, core.PersistentVolumes().Get, ref.Name)
 	case ref.Kind == diagnose.Snapshots:
 		err = get(ctx, &s.state.Snapshots, s.snapshots.VolumeSnapshots(ref.Namespace).Get, ref.Name)
+	case ref.Kind == diagnose.StatefulSets, ref.Kind == diagnose.Deployments:
+		err = s.fetchWorkload(ctx, ref)
 	case ref.Kind == diagnose.Nodes:
 		err = get(ctx, &s.state.Nodes, core.Nodes().Get, ref.Name)
 	default:

@@ -172,6 +172,9 @@ func TestAnAdoptedVolumeGetsTheSecretsOfItsClaim(t *testing.T) {
 	_, hint, _ := strings.Cut(adopted.stdout, "kubectl outrigger ")
 	hint = strings.NewReplacer("NAMESPACE", s.Namespace, "NAME", "found").Replace(hint)
 	s.Must(s.run(strings.Fields(hint)...).check(fine, "is restored"))
+	s.sidecar.Kill()
+	readsSecrets := s.Account(harness.OutriggerRBAC().With(harness.Rule("", "secrets", "get")))
+	s.NewSidecar(harness.SidecarOptions{Account: readsSecrets}).Start()
 	s.WaitAttached(s.Attachment(s.WaitBound(s.NewClaim("found", nil)), s.Node("n1", "")))
 }
 

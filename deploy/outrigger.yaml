@@ -81,7 +81,7 @@ rules:
     verbs: [get, list, watch]
   - apiGroups: ["snapshot.storage.k8s.io"]
     resources: [volumesnapshotcontents]
-    verbs: [get, list, patch, watch]
+    verbs: [create, delete, get, list, patch, watch]
   - apiGroups: ["snapshot.storage.k8s.io"]
     resources: [volumesnapshotcontents/status]
     verbs: [patch]

@@ -32,8 +32,8 @@ type restoreOptions struct {
 func (s *session) restoreCommand() *cobra.Command {
 	o := &restoreOptions{session: s}
 	cmd := &cobra.Command{
-		Use:   "restore (pvc/NAME | PV | --all)",
-		Short: "Bring back a deleted claim or PV",
+		Use:   "restore (pvc/NAME | PV | volumesnapshot/NAME | --all)",
+		Short: "Bring back a deleted claim, PV or VolumeSnapshot",
 		Long: `Recreate a deleted claim and bind it to its old volume, which no other claim can take meanwhile.
 The claim gets its old name, labels, annotations and request. For a PV, -n gives it another namespace.
 A PV that was deleted is made again, also while a pod uses it.
@@ -43,14 +43,14 @@ If it is interrupted, run it again, or undo it with --cancel.`,
   kubectl outrigger restore --all -n shop --dry-run
   kubectl outrigger restore pvc-0b7e1c52-93f4-4a41-b0a3-6f1d2c8e9a77 --as data-restored`,
 		ValidArgsFunction: s.completeTrash,
-		RunE:              o.run,
+		RunE:              o.runWithSnapshots,
 	}
 	o.output.addTo(cmd)
 	// This hides kubectl's --as, which gets another name.
 	cmd.Flags().StringVar(&o.name, "as", "", "Name of the new claim (default: the old one's)")
 	cmd.Flags().StringVar(s.kube.Impersonate, "impersonate", "", "User to act as: kubectl's --as")
 	cmd.Flags().DurationVar(&o.timeout, "timeout", time.Minute, "How long to wait for each claim to be bound")
-	cmd.Flags().BoolVar(&o.all, "all", false, "Restore every claim of the namespace that has a volume in the trash")
+	cmd.Flags().BoolVar(&o.all, "all", false, "Restore every claim and snapshot that the namespace has in the trash")
 	cmd.Flags().BoolVar(&o.replace, "replace", false, "Delete a claim that has taken the name, and keep its volume")
 	cmd.Flags().BoolVar(&o.cancel, "cancel", false, "Undo a restore that was interrupted")
 	cmd.Flags().BoolVarP(&o.yes, "yes", "y", false, "Do not ask before --replace deletes a claim")

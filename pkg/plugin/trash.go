@@ -3,6 +3,7 @@ package plugin
 import (
 	"errors"
 	"fmt"
+	"io"
 	"slices"
 	"time"
 
@@ -13,6 +14,7 @@ import (
 	"github.com/csi-outrigger/outrigger/pkg/internal/cluster"
 	"github.com/csi-outrigger/outrigger/pkg/internal/plugin/diagnose"
 	"github.com/csi-outrigger/outrigger/pkg/internal/plugin/places"
+	"github.com/csi-outrigger/outrigger/pkg/internal/plugin/snapshottrash"
 	"github.com/csi-outrigger/outrigger/pkg/internal/plugin/survey"
 	"github.com/csi-outrigger/outrigger/pkg/internal/plugin/trash"
 	"github.com/csi-outrigger/outrigger/pkg/internal/translate"
@@ -21,7 +23,7 @@ import (
 func (s *session) trashCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "trash",
-		Short: "List the volumes in their delete-after period, and change their deadlines",
+		Short: "List the volumes and snapshots in their delete-after period, and change their deadlines",
 		Args:  cobra.NoArgs,
 		RunE:  func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
 	}
@@ -36,16 +38,17 @@ func volumeOrClaim(args []string) (diagnose.Ref, error) {
 		target, err = parseTarget(append([]string{"pv"}, args...))
 	}
 	if err != nil || target.Kind != diagnose.Volumes && target.Kind != diagnose.Claims {
-		return target, errors.New("name one PV, or a deleted claim as pvc/NAME, or pass --all; `kubectl outrigger trash list -A` shows them")
+		return target, errors.New("name one PV, or a deleted claim as pvc/NAME, or volumesnapshot/NAME, or pass --all; " +
+			"`kubectl outrigger trash list -A` shows them")
 	}
 	return target, nil
 }
 
 func (s *session) trashListCommand() *cobra.Command {
 	var output format
-	var everywhere bool
+	var everywhere, onlySnapshots bool
 	cmd := &cobra.Command{
-		Use: "list", Short: "List the volumes of a namespace's deleted claims", Args: cobra.NoArgs,
+		Use: "list", Short: "List a namespace's deleted volumes and snapshots", Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			client, namespace, err := s.connect()
 			if err != nil {
@@ -55,6 +58,9 @@ func (s *session) trashListCommand() *cobra.Command {
 			if everywhere {
 				namespace, empty = "", "The trash is empty."
 			}
+			if onlySnapshots {
+				return s.listSnapshots(cmd, namespace, output)
+			}
 			pvs, err := trash.List(cmd.Context(), client, namespace)
 			if err != nil {
 				return err
@@ -63,18 +69,36 @@ func (s *session) trashListCommand() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			return show(cmd.OutOrStdout(), output, entriesOf(pvs, index), func(p *page, entries []trash.Entry) {
-				if len(entries) == 0 {
-					p.row(empty)
-					return
-				}
-				printTrash(p, entries)
-			})
+			entries := entriesOf(pvs, index)
+			if output != "" {
+				return show(cmd.OutOrStdout(), output, entries, printTrash)
+			}
+			snapshots, err := s.snapshotsIn(cmd, namespace)
+			return errors.Join(showTrash(cmd.OutOrStdout(), entries, snapshots, empty), unlessForbidden(cmd, err))
 		},
 	}
 	output.addTo(cmd)
 	cmd.Flags().BoolVarP(&everywhere, "all-namespaces", "A", false, "List those of every namespace")
+	cmd.Flags().BoolVar(&onlySnapshots, "snapshots", false, "List only snapshots. Without it, -o lists only volumes")
 	return cmd
+}
+
+// showTrash prints volumes and snapshots for people.
+func showTrash(out io.Writer, volumes []trash.Entry, in snapshotSelection, empty string) error {
+	return show(out, "", in.entries(), func(p *page, snapshots []snapshottrash.Entry) {
+		switch {
+		case len(volumes) == 0 && len(snapshots) == 0:
+			p.row(empty)
+		case len(volumes) == 0:
+			printSnapshots(p, snapshots)
+		case len(snapshots) == 0:
+			printTrash(p, volumes)
+		default:
+			printTrash(p, volumes)
+			p.row()
+			printSnapshots(p, snapshots)
+		}
+	})
 }
 
 func entriesOf(pvs []*corev1.PersistentVolume, index *places.Index) []trash.Entry {
@@ -103,11 +127,12 @@ func printTrash(p *page, entries []trash.Entry) {
 	}
 }
 
-// selection is the PVs in the trash that a command line means.
+// selection is the PVs and snapshots in the trash that a command line means.
 type selection struct {
-	client kubernetes.Interface
-	takes  trash.Takes
-	pvs    []*corev1.PersistentVolume
+	client    kubernetes.Interface
+	takes     trash.Takes
+	pvs       []*corev1.PersistentVolume
+	snapshots snapshotSelection
 }
 
 // apply changes each PV that it can, and returns those.
@@ -126,7 +151,7 @@ func (in selection) apply(cmd *cobra.Command, change trash.Change) (changed []*c
 func (s *session) trashEditCommand(verb, short string, takes trash.Takes, run func(*cobra.Command, selection) error) *cobra.Command {
 	var all bool
 	cmd := &cobra.Command{
-		Use: verb + " (pvc/NAME | PV | --all)", Short: short, ValidArgsFunction: s.completeTrash,
+		Use: verb + " (pvc/NAME | PV | volumesnapshot/NAME | --all)", Short: short, ValidArgsFunction: s.completeTrash,
 		RunE: func(cmd *cobra.Command, args []string) error {
 			selected, err := s.selectTrash(cmd, args, all, takes)
 			if err != nil {
@@ -135,52 +160,64 @@ func (s *session) trashEditCommand(verb, short string, takes trash.Takes, run fu
 			return run(cmd, selected)
 		},
 	}
-	cmd.Flags().BoolVar(&all, "all", false, "Every volume that the namespace has in the trash")
+	cmd.Flags().BoolVar(&all, "all", false, "Every volume and snapshot that the namespace has in the trash")
 	return cmd
 }
 
 func (s *session) selectTrash(cmd *cobra.Command, args []string, all bool, takes trash.Takes) (selection, error) {
 	target, err := volumeOrClaim(args)
+	snapshot, isSnapshot := snapshotTarget(args)
 	switch {
 	case all && len(args) > 0:
 		return selection{}, errors.New("--all takes no name")
-	case !all && err != nil:
+	case !all && !isSnapshot && err != nil:
 		return selection{}, err
 	}
 	client, namespace, err := s.connect()
 	if err != nil {
 		return selection{}, err
 	}
+	in := selection{client: client, takes: takes}
+	if isSnapshot {
+		in.snapshots, err = s.oneSnapshot(cmd, snapshot)
+		return in, err
+	}
 	if !all {
 		target.Namespace = namespace
 		pv, err := trash.Find(cmd.Context(), client, target, takes)
-		return selection{client, takes, []*corev1.PersistentVolume{pv}}, err
+		in.pvs = append(in.pvs, pv)
+		return in, err
 	}
-	pvs, err := trash.List(cmd.Context(), client, namespace)
-	if err == nil && len(pvs) == 0 {
+	if in.pvs, err = trash.List(cmd.Context(), client, namespace); err != nil {
+		return in, err
+	}
+	in.snapshots, err = s.snapshotsIn(cmd, namespace)
+	if err = unlessForbidden(cmd, err); err == nil && in.isEmpty() {
 		tell(cmd, "The trash has no volume of namespace "+namespace+".")
 	}
-	return selection{client, takes, pvs}, err
+	return in, err
 }
 
+func (in selection) isEmpty() bool { return len(in.pvs)+len(in.snapshots.contents) == 0 }
+
 func (s *session) trashKeepCommand() *cobra.Command {
-	return s.trashEditCommand("keep", "Keep a volume for good", trash.CanKeep, func(cmd *cobra.Command, in selection) error {
+	return s.trashEditCommand("keep", "Keep a volume or snapshot for good", trash.CanKeep, func(cmd *cobra.Command, in selection) error {
 		kept, err := in.apply(cmd, trash.Keep)
 		for _, pv := range kept {
 			fmt.Fprintf(cmd.OutOrStdout(), "pv/%s is kept for good. To give it a claim again: kubectl outrigger restore %[1]s\n", pv.Name)
 		}
-		return err
+		return errors.Join(err, in.snapshots.keep(cmd))
 	})
 }
 
 func (s *session) trashExtendCommand() *cobra.Command {
 	var by time.Duration
-	cmd := s.trashEditCommand("extend", "Move a volume's deadline", cluster.IsTrashed, func(cmd *cobra.Command, in selection) error {
+	cmd := s.trashEditCommand("extend", "Move a deadline", cluster.IsTrashed, func(cmd *cobra.Command, in selection) error {
 		extended, err := in.apply(cmd, trash.Extend(by))
 		for _, pv := range extended {
 			fmt.Fprintf(cmd.OutOrStdout(), "pv/%s is kept until %s.\n", pv.Name, timestamp(trash.Describe(pv).DeleteAt))
 		}
-		return err
+		return errors.Join(err, in.snapshots.extend(cmd, by))
 	})
 	cmd.Flags().Func("by", "How much longer to keep it, such as 90m, 72h or 7d", func(value string) (err error) {
 		by, err = translate.ParseDuration(value)
@@ -193,13 +230,13 @@ func (s *session) trashExtendCommand() *cobra.Command {
 func (s *session) trashPurgeCommand() *cobra.Command {
 	var yes bool
 	var timeout time.Duration
-	cmd := s.trashEditCommand("purge", "Delete a volume now", cluster.IsTrashed, func(cmd *cobra.Command, in selection) error {
+	cmd := s.trashEditCommand("purge", "Delete a volume or snapshot now", cluster.IsTrashed, func(cmd *cobra.Command, in selection) error {
 		index, err := survey.Places(cmd.Context(), in.client)
 		if err != nil {
 			return err
 		}
-		if !yes && len(in.pvs) > 0 {
-			if err := show(cmd.ErrOrStderr(), "", entriesOf(in.pvs, index), printTrash); err != nil {
+		if !yes && !in.isEmpty() {
+			if err := showTrash(cmd.ErrOrStderr(), entriesOf(in.pvs, index), in.snapshots, ""); err != nil {
 				return err
 			}
 			if err := confirm(cmd, "Delete their data for good?"); err != nil {
@@ -208,7 +245,8 @@ func (s *session) trashPurgeCommand() *cobra.Command {
 		}
 		purged, failed := in.apply(cmd, trash.Purge)
 		watcher := trash.Watcher{Volumes: in.client.CoreV1().PersistentVolumes(), Before: index}
-		return errors.Join(failed, s.awaitPurged(cmd, watcher, purged, time.Now().Add(timeout)))
+		until := time.Now().Add(timeout)
+		return errors.Join(failed, s.purgeSnapshots(cmd, in.snapshots, until), s.awaitPurged(cmd, watcher, purged, until))
 	})
 	cmd.Long = `End a volume's delete-after period.
 As at its deadline, Outrigger keeps it if another PV needs its storage, or may do so.
@@ -228,8 +266,8 @@ func (s *session) awaitPurged(cmd *cobra.Command, watcher trash.Watcher, purged 
 		switch isKept := outcome.Fate != trash.Deleted && outcome.Fate != trash.Waiting; {
 		case isKept:
 			s.exit = exitStuck
-		case outcome.Fate == trash.Waiting && s.exit == exitOK:
-			s.exit = exitWaiting
+		case outcome.Fate == trash.Waiting:
+			s.noteWaiting()
 		}
 		fmt.Fprintf(cmd.OutOrStdout(), "pv/%s %s\n", pv.Name, printable(describeOutcome(pv.Name, outcome)))
 	}

@@ -72,6 +72,7 @@
     - {group: "snapshot.storage.k8s.io", resource: volumesnapshotcontents/status, verbs: [patch], in: cluster, name: "", when: []}
     - {group: "snapshot.storage.k8s.io", resource: volumesnapshotclasses, verbs: [get, list, watch], in: cluster, name: "", when: []}
     - {group: "snapshot.storage.k8s.io", resource: volumesnapshots, verbs: [get], in: cluster, name: "", when: []}
+    - {group: "snapshot.storage.k8s.io", resource: volumesnapshotcontents, verbs: [create, delete], in: cluster, name: "", when: []}
     - {group: "", resource: secrets, verbs: [get], in: secrets, name: "", when: [rbac.secrets.enabled]}
     - {group: "groupsnapshot.storage.k8s.io", resource: volumegroupsnapshotcontents, verbs: [get, list, watch, patch], in: cluster, name: "", when: [snapshotter.groups]}
     - {group: "groupsnapshot.storage.k8s.io", resource: volumegroupsnapshotcontents/status, verbs: [patch], in: cluster, name: "", when: [snapshotter.groups]}

@@ -16,6 +16,7 @@ import (
 	"github.com/csi-outrigger/outrigger/pkg/internal/report"
 	"github.com/csi-outrigger/outrigger/pkg/internal/role"
 	"github.com/csi-outrigger/outrigger/pkg/internal/translate"
+	"github.com/csi-outrigger/outrigger/pkg/wellknown"
 )
 
 // caller makes a kind's requests, and gets each its Secret and its slot.
@@ -49,6 +50,11 @@ func (cl *caller) plan(ctx context.Context, c *content) (_ *request, classChange
 	parameters, err := translate.SnapshotParameters(class.Parameters)
 	if err != nil {
 		return nil, classChanged, classMistake(c, err).Poll(classChanged)
+	}
+	maps.DeleteFunc(parameters, func(key, _ string) bool { return translate.IsOwnKey(key) })
+	if _, hasPeriod, _ := translate.ClassSnapshotPeriod(class); hasPeriod && c.names.isGroup {
+		message := wellknown.ClassDeleteAfter + " has no effect on a group, which is deleted at once. To keep it, use the policy Retain."
+		cl.env.Report.Events.Warning(c.objects()[0], c.names.reasonPrefix+wellknown.ReasonSnapshotTrashFailed, message)
 	}
 	if cl.env.Tuning.ExtraMetadata {
 		maps.Copy(parameters, translate.SnapshotMetadata(c.names.word, c.snapshot, c.Name))

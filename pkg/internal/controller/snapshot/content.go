@@ -12,6 +12,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/csi-outrigger/outrigger/pkg/internal/cluster"
+	"github.com/csi-outrigger/outrigger/pkg/internal/mark"
 	"github.com/csi-outrigger/outrigger/pkg/wellknown"
 )
 
@@ -193,6 +194,14 @@ func (c *content) secret() *corev1.SecretReference {
 		return nil
 	}
 	return ref
+}
+
+func (c *content) trash() mark.Snapshot { return mark.OfSnapshot(&c.ObjectMeta, c.snapshot.UID) }
+
+// isSetAside says that it keeps its snapshot in the trash, or was kept from there. A content that is due hands it to a copy first.
+func (c *content) isSetAside() bool {
+	stage, staysOrHandsOver := c.trash().Stage, c.DeletionTimestamp == nil || c.canDelete()
+	return staysOrHandsOver && (stage == mark.Trashed || stage == mark.Kept && !c.deletes)
 }
 
 func (c *content) describe() string { return c.snapshot.Namespace + "/" + c.snapshot.Name }

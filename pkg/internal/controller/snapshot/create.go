@@ -152,6 +152,16 @@ func (cr *creator) repeat(ctx context.Context, c *content) error {
 	return cr.storeProgress(ctx, c, found)
 }
 
+// lookUpAfterDeletions does not call a snapshot ready that another content is just deleting.
+func (cr *creator) lookUpAfterDeletions(ctx context.Context, c *content) error {
+	unlock, err := cr.handles.Lock(ctx, c.target().handle)
+	if err != nil {
+		return err
+	}
+	unlock()
+	return cr.lookUp(ctx, c)
+}
+
 func (cr *creator) lookUp(ctx context.Context, c *content) error {
 	if err := cr.kind.unable; err != nil {
 		return queue.Retry(mistake{err}).KeepBackoff()

@@ -3,6 +3,7 @@ package snapshot
 import (
 	"time"
 
+	"github.com/csi-outrigger/outrigger/pkg/internal/mark"
 	"github.com/csi-outrigger/outrigger/pkg/wellknown"
 )
 
@@ -40,6 +41,8 @@ const (
 	stepHideGroup
 	// stepClearError takes the error off a retained content for which no snapshot is wanted any more.
 	stepClearError
+	// stepAwaitDeadline is for a copy in the trash.
+	stepAwaitDeadline
 )
 
 // decide takes a content that is nil if it is gone. The node is empty except under --node-deployment.
@@ -52,6 +55,23 @@ func decide(c *content, node string, late bool) step {
 		return stepReplay
 	case c.isDue():
 		return decideDeletion(c)
+	case c.DeletionTimestamp == nil && c.trash().Stage != mark.Unmarked && !c.isDynamic():
+		return decideTrash(c)
+	default:
+		return decideLive(c, late)
+	}
+}
+
+// decideTrash asks the driver nothing. A snapshot that was not ready is looked up when it is restored.
+func decideTrash(c *content) step {
+	if stage := c.trash().Stage; stage == mark.Trashed || stage == mark.Expired && c.deletes {
+		return stepAwaitDeadline
+	}
+	return stepNone
+}
+
+func decideLive(c *content, late bool) step {
+	switch {
 	case needsCheck(c):
 		return stepCheckImport
 	case hasSpentMarks(c, late):
@@ -193,6 +213,8 @@ func (c *content) isUnused(its owner) bool { return c.isAbandoned(its) && its !=
 // judge counts an unbound import as used: its VolumeSnapshot may be the next object that is made.
 func judge(other *content, its owner) verdict {
 	switch unused := other.isUnused(its); {
+	case other.isSetAside():
+		return deletesLater
 	case unused && other.isDue():
 		return noObstacle
 	case other.canDelete():
@@ -209,6 +231,8 @@ func judge(other *content, its owner) verdict {
 // judgeMember is judge for a content that names a member of a group. It inherits nothing, since a group is deleted whole.
 func judgeMember(group, other *content, its owner) verdict {
 	switch alone := judge(other, its); {
+	case other.isSetAside():
+		return retains
 	case alone == noObstacle, alone == retains:
 		return alone
 	case keepsGroup(group, other, its):
@@ -244,7 +268,7 @@ func keepsGroup(group, other *content, its owner) bool {
 
 // standing is what the deletion of another content with the same handle goes by.
 type standing struct {
-	exists, deletes, canDelete, held, bound, terminating, beingDeleted, checked bool
+	exists, deletes, canDelete, held, bound, terminating, beingDeleted, checked, setAside bool
 }
 
 func standingOf(c *content) standing {
@@ -254,5 +278,6 @@ func standingOf(c *content) standing {
 	return standing{
 		exists: true, deletes: c.deletes, canDelete: c.canDelete(), held: c.hasFinalizer(), bound: c.isBound(),
 		terminating: c.DeletionTimestamp != nil, beingDeleted: c.has(c.names.beingDeleted), checked: c.hasOwn(wellknown.AnnImportChecked),
+		setAside: c.isSetAside(),
 	}
 }

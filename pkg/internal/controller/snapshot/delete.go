@@ -111,7 +111,7 @@ func (d *deleter) confirm(ctx context.Context, c *content) (found others, err er
 }
 
 func (d *deleter) leaveTo(ctx context.Context, c, heir *content) error {
-	if !heir.canDelete() {
+	if !heir.canDelete() && !heir.isSetAside() {
 		return d.keepAloud(ctx, c, "it is in the group of "+heir.names.kind+"Content "+heir.Name+", which would not delete it")
 	}
 	message := fmt.Sprintf("Snapshot %s is kept, because %sContent %s names it too. The policy of that one applies.",

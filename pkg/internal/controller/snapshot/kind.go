@@ -13,6 +13,7 @@ import (
 	"github.com/csi-outrigger/outrigger/pkg/internal/call"
 	"github.com/csi-outrigger/outrigger/pkg/internal/driver"
 	"github.com/csi-outrigger/outrigger/pkg/internal/inuse"
+	"github.com/csi-outrigger/outrigger/pkg/internal/mark"
 	"github.com/csi-outrigger/outrigger/pkg/internal/report"
 )
 
@@ -112,7 +113,10 @@ func (k *kind) hasGroup(handle string) bool {
 func (k *kind) snapshotsOf(volume string) *inuse.Use {
 	var names []string
 	for _, c := range k.store().ByIndex(ofVolume(volume)) {
-		if c.stored.handle != "" {
+		switch {
+		case c.trash().Stage == mark.Trashed:
+			names = append(names, c.describe()+" in the trash")
+		case c.target().handle != "":
 			names = append(names, c.describe())
 		}
 	}

@@ -102,6 +102,9 @@ func (ch *checker) checkOthers(ctx context.Context, c *content) (found others, w
 		if err != nil {
 			return others{}, err
 		}
+		if other.names == c.names && ch.kind.isBoundForTrash(ctx, other) {
+			return others{heir: other}, nil
+		}
 		switch verdictOn(c, other, its) {
 		case deletesLater:
 			return others{heir: other}, nil

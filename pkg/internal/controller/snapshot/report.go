@@ -36,7 +36,7 @@ func (c *content) objects() []corev1.ObjectReference {
 func (c *content) subject() report.Subject {
 	failed, waiting := wellknown.ReasonSnapshotCreationFailed, wellknown.ReasonSnapshotCreating
 	switch {
-	case c.DeletionTimestamp != nil || c.isUnwanted():
+	case c.DeletionTimestamp != nil || c.isUnwanted() || c.isSetAside():
 		failed, waiting = wellknown.ReasonSnapshotDeleteError, wellknown.ReasonSnapshotDeleting
 	case c.target().handle != "":
 		failed = wellknown.ReasonSnapshotCheckFailed
@@ -48,7 +48,7 @@ func (c *content) subject() report.Subject {
 func waiting(kinds []*kind, node string) (subjects []report.Subject) {
 	for _, k := range kinds {
 		for c := range k.store().All() {
-			if decide(c, node, false) != stepNone {
+			if next := decide(c, node, false); next != stepNone && next != stepAwaitDeadline {
 				subjects = append(subjects, c.subject())
 			}
 		}

@@ -7,6 +7,7 @@
 //  3. create.go: the snapshot is polled until it is ready.
 //  4. delete.go: once it is proved that no other content needs the snapshot (others.go), it is deleted, and the
 //     finalizer goes last. Some contents, such as an import that was never confirmed, go without a call.
+//     trash.go: with a delete-after period, a copy of the content first keeps the snapshot for that long.
 //
 // Locks are taken in this order: a snapshot's handle (parts.handles), then a slot for a call.
 package snapshot
@@ -39,6 +40,7 @@ type snapshotter struct {
 	progress *progress
 	creator  *creator
 	deleter  *deleter
+	trash    *trash
 }
 
 // parts is what both the creator and the deleter need.
@@ -63,6 +65,7 @@ func newSnapshotter(env *role.Env, k *kind, d backend) *snapshotter {
 	shared := &parts{kind: k, calls: calls, progress: s.progress, events: env.Report.Events, giveUpAfter: env.GiveUpAfter}
 	s.creator = &creator{parts: shared, started: time.Now()}
 	s.deleter = &deleter{parts: shared, checks: &checker{env: env, kind: k}, due: s.work.Due}
+	s.trash = &trash{parts: shared, cluster: env.Cluster, deleter: s.deleter}
 	return s
 }
 
@@ -94,7 +97,10 @@ func (s *snapshotter) reconcile(ctx context.Context, name string) error {
 		s.progress.inherit(c)
 		defer s.progress.forgetIfGone(c)
 	}
-	err := s.take(ctx, s.progress.nextStep(c), c)
+	err := s.trash.notePeriod(ctx, c)
+	if err == nil {
+		err = s.take(ctx, s.progress.nextStep(c), c)
+	}
 	if err != nil && !errors.Is(err, errGone) && c.isHeld() {
 		err = s.deleter.endHold(ctx, c, err)
 	}
@@ -118,11 +124,13 @@ func (s *snapshotter) take(ctx context.Context, next step, c *content) error {
 	case stepPoll:
 		return s.creator.poll(ctx, c)
 	case stepLookUp:
-		return s.creator.lookUp(ctx, c)
+		return s.creator.lookUpAfterDeletions(ctx, c)
 	case stepDelete:
-		return s.deleter.delete(ctx, c)
+		return s.trash.deleteOrKeep(ctx, c)
 	case stepRelease:
-		return s.deleter.release(ctx, c)
+		return s.trash.release(ctx, c)
+	case stepAwaitDeadline:
+		return s.trash.awaitDeadline(ctx, c)
 	case stepCheckImport:
 		if err := s.deleter.checkImport(ctx, c); err != nil {
 			return err
@@ -168,6 +176,8 @@ func (s *snapshotter) handlers() []func() {
 	}
 	if s.kind.names.isGroup {
 		cancels = append(cancels, s.kind.singles.store().OnChange(s.signalHandle))
+	} else {
+		cancels = append(cancels, s.kind.classes.OnChange(s.classChanged))
 	}
 	return cancels
 }
@@ -181,17 +191,18 @@ func (s *snapshotter) enqueueAll() {
 // inputs is what others write and the next step depends on.
 type inputs struct {
 	hasWork, terminating, unwanted, deletes, dismissed bool
-	class                                              string
+	class, period, deadline                            string
 	secret                                             corev1.SecretReference
 }
 
 func (s *snapshotter) inputsOf(c *content) inputs {
-	if s.progress.nextStep(c) == stepNone {
+	if s.progress.nextStep(c) == stepNone && s.trash.periodToNote(c) == "" {
 		return inputs{}
 	}
 	return inputs{
 		hasWork: true, terminating: c.DeletionTimestamp != nil, unwanted: c.isUnwanted(), deletes: c.deletes,
 		dismissed: c.hasOwn(wellknown.AnnDismiss), class: c.class, secret: ptr.Deref(c.secret(), corev1.SecretReference{}),
+		period: c.Annotations[wellknown.AnnDeleteAfter], deadline: c.Annotations[wellknown.AnnDeleteAt],
 	}
 }
 

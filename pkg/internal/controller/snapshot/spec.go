@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	groupv1 "github.com/kubernetes-csi/external-snapshotter/client/v8/apis/volumegroupsnapshot/v1"
@@ -42,6 +43,10 @@ func Spec() role.Spec {
 			{
 				Group: snapshotv1.GroupName, Resource: "volumesnapshots", Verbs: "get", Need: role.OnDemand,
 				Without: "a copy of a retained content holds up its snapshot's deletion even after its VolumeSnapshot is gone",
+			},
+			{
+				Group: snapshotv1.GroupName, Resource: "volumesnapshotcontents", Verbs: "create delete", Need: role.OnDemand,
+				Without: "a deleted VolumeSnapshot and its namespace stay until its delete-after period ends",
 			},
 			role.ReadSecrets(),
 		}, groupPermissions()...),
@@ -149,7 +154,11 @@ func (o *options) Start(env *role.Env) (func(*role.Term), error) {
 	}
 	env.Waiting = func() []report.Subject { return waiting(all, env.Cluster.Scope.Node) }
 	env.InUse.Dependents.Add(inuse.LocalReason(singles.snapshotsOf))
+	var leads atomic.Bool
+	env.Registry.MustRegister(trashGauge(singles, env.Cluster.Scope.Node, &leads))
 	return func(term *role.Term) {
+		leads.Store(true)
+		defer leads.Store(false)
 		var running sync.WaitGroup
 		defer running.Wait()
 		for _, k := range all {

@@ -34,6 +34,8 @@ type store interface {
 	PatchMetadata(ctx context.Context, c *content, patch metadataPatch) error
 	// PatchStatus replaces the status. Without a snapshot it says that there is none any more.
 	PatchStatus(ctx context.Context, c *content, known *snapshot, failure *statusError) error
+	// PatchToDelete also gives it the policy Delete.
+	PatchToDelete(ctx context.Context, c *content, patch metadataPatch) error
 	LiveClass(ctx context.Context, name string) (*class, error)
 }
 
@@ -100,6 +102,9 @@ func indexValues(c *content) (values []string) {
 	for _, volume := range c.volumes {
 		values = append(values, ofVolume(volume))
 	}
+	if source := c.Annotations[wellknown.AnnVolumeHandle]; source != "" && !c.isDynamic() {
+		values = append(values, ofVolume(source))
+	}
 	if handle := c.target().handle; handle != "" {
 		values = append(values, ofSnapshot(handle))
 		if name := path.Base(handle); name != handle {
@@ -160,6 +165,15 @@ func (s *typedStore[T, P, Status]) Live(ctx context.Context, name string) (*cont
 type patchBody[Status any] struct {
 	Metadata metadataPatch `json:"metadata"`
 	Status   *Status       `json:"status,omitempty"`
+	Spec     *specPatch    `json:"spec,omitempty"`
+}
+
+type specPatch struct {
+	Policy snapshotv1.DeletionPolicy `json:"deletionPolicy"`
+}
+
+func (s *typedStore[T, P, Status]) PatchToDelete(ctx context.Context, c *content, patch metadataPatch) error {
+	return s.patch(ctx, c, patchBody[Status]{Metadata: patch, Spec: &specPatch{Policy: snapshotv1.VolumeSnapshotContentDelete}})
 }
 
 func (s *typedStore[T, P, Status]) PatchMetadata(ctx context.Context, c *content, patch metadataPatch) error {

@@ -34,7 +34,9 @@ func newAlbum(t *testing.T, period string) *album {
 	a.api = a.NewProxy()
 	a.sidecar = a.NewSidecar(harness.SidecarOptions{
 		Args: harness.FastRetry("--controllers=all", "--late-call-wait=200ms"), Proxy: a.api,
-		Account: a.Account(harness.OutriggerRBAC("snapshotter")),
+		Account: a.Account(harness.OutriggerRBAC("snapshotter").With(
+			harness.Rule(snapshotv1.GroupName, "volumesnapshots", "get"),
+			harness.Rule(snapshotv1.GroupName, "volumesnapshotcontents", "create delete"))),
 	}).Start()
 	a.storage = a.Class("fast")
 	a.class = a.SnapshotClass("daily", func(c *snapshotv1.VolumeSnapshotClass) { c.Parameters[wellknown.ClassDeleteAfter] = period })

@@ -57,7 +57,8 @@ func newBed(t *testing.T, able testdriver.Capability, flags ...string) *bed {
 
 func start(s *harness.Scenario, flags ...string) *bed {
 	b := &bed{Scenario: s, api: s.NewProxy()}
-	rights := harness.OutriggerRBAC("snapshotter").With(harness.Rule("", "secrets", "get"))
+	rights := harness.OutriggerRBAC("snapshotter").With(harness.Rule("", "secrets", "get"),
+		harness.Rule(snapshotv1.GroupName, "volumesnapshotcontents", "create delete"))
 	args := slices.Concat(harness.FastRetry("--controllers=all", "--late-call-wait=200ms"), flags)
 	b.sidecar = b.NewSidecar(harness.SidecarOptions{Args: args, Proxy: b.api, Account: b.Account(rights)}).Start()
 	b.claim = b.Claim("data", b.Class("fast"))

@@ -200,7 +200,7 @@ func TestTheTrashCommandsAndTheirHintsWorkForSnapshots(t *testing.T) {
 		a.Delete(snapshot)
 		return a.WaitEvent(snapshot, wellknown.ReasonSnapshotDeleteError, "is held").Message
 	}
-	a.once(strings.Join(strings.Fields(hintIn(hold("purged")))[:3], " ")+" --yes", fine, "is deleted")
+	a.once(hintIn(strings.Split(hold("purged"), "`")[1])+" --yes", fine, "is deleted")
 	hold("held")
 	a.once(hintIn(a.once("trash keep volumesnapshot/held", failed).stderr), fine, "is restored")
 	a.expectData("held")

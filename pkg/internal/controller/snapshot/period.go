@@ -32,8 +32,8 @@ func (k *kind) periodOf(ctx context.Context, c *content) (time.Duration, error) 
 	period, err := translate.SnapshotPeriod(&c.ObjectMeta, its)
 	if err != nil {
 		return 0, queue.Retryf("snapshot %s is kept, because its period is not clear: %w", c.target().handle, err).
-			WithHint("Correct that, or give this snapshot a period of its own: kubectl annotate --overwrite volumesnapshotcontent " +
-				c.Name + " " + wellknown.AnnDeleteAfter + "=7d")
+			WithHint("Correct that, or give this snapshot a period of its own with `kubectl annotate --overwrite volumesnapshotcontent " +
+				c.Name + " " + wellknown.AnnDeleteAfter + "=7d`")
 	}
 	return period, nil
 }

@@ -12,6 +12,7 @@ import (
 
 	"github.com/csi-outrigger/outrigger/pkg/internal/call"
 	"github.com/csi-outrigger/outrigger/pkg/internal/driver"
+	"github.com/csi-outrigger/outrigger/pkg/internal/mark"
 	"github.com/csi-outrigger/outrigger/pkg/internal/queue"
 	"github.com/csi-outrigger/outrigger/pkg/internal/report"
 	"github.com/csi-outrigger/outrigger/pkg/wellknown"
@@ -36,7 +37,7 @@ func (c *content) objects() []corev1.ObjectReference {
 func (c *content) subject() report.Subject {
 	failed, waiting := wellknown.ReasonSnapshotCreationFailed, wellknown.ReasonSnapshotCreating
 	switch {
-	case c.DeletionTimestamp != nil || c.isUnwanted() || c.isSetAside():
+	case c.DeletionTimestamp != nil || c.isUnwanted() || c.trash().Stage != mark.Unmarked:
 		failed, waiting = wellknown.ReasonSnapshotDeleteError, wellknown.ReasonSnapshotDeleting
 	case c.target().handle != "":
 		failed = wellknown.ReasonSnapshotCheckFailed

@@ -145,8 +145,8 @@ func (t *trash) hold(ctx context.Context, c *content, cause error) error {
 	if left > 0 {
 		return queue.Retryf("the snapshot is kept until %s, and its VolumeSnapshot is held until then, because the content cannot be copied: %w",
 			marks.Deadline.Format(time.RFC3339), cause).
-			WithHint("Let Outrigger create and delete volumesnapshotcontents. Or delete the snapshot's data now: " +
-				"kubectl outrigger trash purge volumesnapshotcontent/" + c.Name).
+			WithHint("Let Outrigger create and delete volumesnapshotcontents. Or delete the snapshot's data now with " +
+				"`kubectl outrigger trash purge volumesnapshotcontent/" + c.Name + "`").
 			AtMost(left)
 	}
 	if err := t.write(ctx, c, marks.Expire()); err != nil {
@@ -197,8 +197,8 @@ func (t *trash) awaitDeadline(ctx context.Context, c *content) error {
 	err := cluster.IgnoreNotFound(cluster.DeleteCustom(ctx, t.cluster, singleContents(), &c.ObjectMeta))
 	if apierrors.IsForbidden(err) {
 		return queue.Retryf("the snapshot's time in the trash is over, and its content cannot be deleted: %w", err).
-			WithHint("Let Outrigger delete volumesnapshotcontents. Or delete the snapshot's data yourself: " +
-				"kubectl delete volumesnapshotcontent " + c.Name)
+			WithHint("Let Outrigger delete volumesnapshotcontents. Or delete the snapshot's data yourself with " +
+				"`kubectl delete volumesnapshotcontent " + c.Name + "`")
 	}
 	return err
 }
@@ -221,7 +221,7 @@ func trashGauge(k *kind, node string, leads *atomic.Bool) prometheus.Collector {
 
 func unclearDeadline(c *content) error {
 	return queue.Retryf("the snapshot is kept, because the annotation %s is no RFC 3339 time", wellknown.AnnDeleteAt).
-		WithHint("Give it a new deadline: kubectl outrigger trash extend volumesnapshotcontent/" + c.Name + " --by 7d")
+		WithHint("Give it a new deadline with `kubectl outrigger trash extend volumesnapshotcontent/" + c.Name + " --by 7d`")
 }
 
 // ofCopy keeps a copy's end from being taken for the original's.

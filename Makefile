@@ -54,7 +54,8 @@ test-e2e: ## Test the built binaries on a real control plane
 
 test-race: ## Run the unit tests, the scenarios and the chaos runs with the race detector
 	CGO_ENABLED=1 go test -vet=off -race ./pkg/...
-	OUTRIGGER_RACE=1 $(TEST) -count=1 -p 1 -timeout 40m ./test/chaos ./test/e2e ./test/faults ./test/resize ./test/snapshots ./test/stalls ./test/plugin
+	OUTRIGGER_RACE=1 $(TEST) -count=1 -p 1 -timeout 40m ./test/chaos ./test/e2e ./test/faults ./test/resize ./test/snapshots ./test/stalls ./test/plugin \
+		./test/advice
 
 test-peer: ## Compare and mix with upstream's binaries in PEER_BIN
 	go test -vet=off -count=1 -tags grpcnotrace,peer -timeout 20m -p 1 ./test/peer ./test/plugin

@@ -73,7 +73,7 @@ func (w *walk) classChange(c *corev1.PersistentVolumeClaim) {
 	state := ptr.Deref(status, corev1.ModifyVolumeStatus{}).Status
 	w.step("change", "to class "+wanted, "%s", cmp.Or(state, "requested"))
 	if state == corev1.PersistentVolumeClaimModifyVolumePending {
-		w.find(Stuck, "AttributesClassMissing", fmt.Sprintf("The VolumeAttributesClass %s does not exist, or is another driver's.", wanted),
+		w.find(Stuck, "AttributesClassMissing", fmt.Sprintf("The VolumeAttributesClass %s does not exist.", wanted),
 			createAttributesClass.with())
 		return
 	}

@@ -175,7 +175,7 @@ func TestForceDetachEndsTheWaitForAnUnmountAtOnce(t *testing.T) {
 	v := attachForPod(s)
 	s.Annotate(v.va, wellknown.AnnForceDetach, "false")
 	s.Delete(v.va)
-	s.WaitEvent(v.pv, wellknown.ReasonDetaching, v.va.Name, wellknown.AnnForceDetach+"=true", "corrupt the data of a mounted volume.")
+	s.WaitEvent(v.pv, wellknown.ReasonDetaching, v.va.Name, wellknown.AnnForceDetach+"=true", "This can corrupt the data of a mounted volume")
 	s.Until("the wait to be measured", func() bool {
 		age, _ := sidecar.Metric(unmountWaitAge)
 		return age > 0

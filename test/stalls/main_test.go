@@ -26,7 +26,7 @@ import (
 	"github.com/csi-outrigger/outrigger/test/internal/testdriver"
 )
 
-var cluster = harness.Share(harness.Options{})
+var cluster = harness.Share(harness.Options{APIServerArgs: []string{"--feature-gates=CrossNamespaceVolumeDataSource=true"}})
 
 func TestMain(m *testing.M) { os.Exit(cluster.Main(m)) }
 

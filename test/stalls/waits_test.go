@@ -324,6 +324,12 @@ func waitsOfDeletions() []wait {
 				b.Delete(c)
 				return pv, then(func() { b.plugin("trash", "purge", pv.Name, "--yes") }, b.isGone(pv))
 			}},
+		{site: "reclaim.Reclaimer.warnClaim", says: "stays only as long as claim", wayOut: "kubectl outrigger restore",
+			play: func(b *bed) (harness.Object, func()) {
+				c, pv := b.bound("data")
+				b.Delete(pv)
+				return pv, then(b.pastes(pv), b.isBound(c))
+			}},
 		{site: "reclaim.Reclaimer.take", says: "only a Released volume is deleted", wayOut: "Set its reclaim policy to Retain",
 			play: func(b *bed) (harness.Object, func()) {
 				pv := b.PV("unused", func(pv *volume) {
@@ -530,7 +536,7 @@ func waitsOfSnapshots() []wait {
 				b.Delete(snapshot)
 				return snapshot, b.isGone(snapshot)
 			}},
-		{site: "snapshot.heldForOwner", says: "is held until VolumeSnapshot", wayOut: "Delete that",
+		{site: "snapshot.heldForOwner", says: "is held until VolumeSnapshot", wayOut: "Then delete that",
 			play: func(b *bed) (harness.Object, func()) {
 				snapshot, _ := b.snapshot()
 				b.WaitReady(snapshot)
@@ -571,7 +577,7 @@ func waitsOfSnapshots() []wait {
 func waitsOfRecycling() []wait {
 	const needsKubelet = "it needs a stand-in for the kubelet, as the recycler's own scenarios have"
 	return []wait{
-		{site: "recycle.recycler.take", says: "confirm that no pod uses claim", wayOut: "Delete the pods", unplayed: needsKubelet},
+		{site: "recycle.recycler.take", says: "confirm that no pod uses claim", wayOut: "delete the pods", unplayed: needsKubelet},
 		{site: "recycle.recycler.claimIsGone", says: "to update the PV's phase", wayOut: "starts by itself", unplayed: lagging},
 		{site: "recycle.recycler.claimIsGone", says: "not recycled while its claim", wayOut: "delete that claim", unplayed: lagging},
 		{site: "recycle.recycler.wipe", says: "to bind scratch claim", wayOut: "kube-controller-manager", unplayed: lagging},

@@ -137,4 +137,6 @@ func (p Patience) AfterAnswers() Patience {
 }
 
 // DismissHint says how to give up a record or a doubt at once.
-func DismissHint(name string) string { return "To give it up now: kubectl outrigger dismiss " + name }
+func DismissHint(name string) string {
+	return "To give it up now, run `kubectl outrigger dismiss " + name + "`"
+}

@@ -95,7 +95,7 @@ func (s *publisher) publishRequest(
 ) (*csi.ControllerPublishVolumeRequest, error) {
 	if v.pv != nil && v.pv.DeletionTimestamp != nil && !va.Status.Attached {
 		return nil, queue.Retryf("PV %s is marked for deletion", v.pv.Name).
-			WithHint("A PV that is being deleted cannot be attached; to keep its data, set its policy to Retain and create a new PV for the volume")
+			WithHint("Such a PV cannot be attached. To keep its data and its claim, run `kubectl outrigger restore pv/" + v.pv.Name + "`")
 	}
 	nodeID, err := presentNodeID(ctx, s.cluster, va.Spec.NodeName)
 	if err != nil {

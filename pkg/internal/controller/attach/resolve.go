@@ -56,7 +56,7 @@ func readVolume(ctx context.Context, c *cluster.Cluster, name string) (*corev1.P
 	switch {
 	case apierrors.IsNotFound(err):
 		return nil, queue.Retryf("PV %s %w", name, errNoVolume).
-			WithHint("Create it again with the volume's handle").
+			WithHint("Create it again with the volume's handle and the reclaim policy Retain").
 			WakeOn(topicVolume(name))
 	case err != nil:
 		return nil, err
@@ -65,7 +65,8 @@ func readVolume(ctx context.Context, c *cluster.Cluster, name string) (*corev1.P
 	}
 	c.Volumes.ApplyWrite(live)
 	if c.Volumes.Get(name) == nil {
-		return nil, queue.Retryf("PV %s is not accessible from this node", name).WithHint("Check its node affinity")
+		return nil, queue.Retryf("PV %s is not accessible from this node", name).
+			WithHint("Use the volume on a node that its node affinity allows")
 	}
 	// The lock was taken without its handle.
 	return nil, queue.Racef("the PV has just arrived")

@@ -138,7 +138,7 @@ func explainUnmountWait(d detachment) error {
 	}
 	if !d.standIn {
 		cause = fmt.Sprintf("%s, so VolumeAttachment %s waits", cause, d.va.Name)
-		hint = fmt.Sprintf("%s. The annotation %s=true on the attachment detaches it now, which can corrupt the data of a mounted volume",
+		hint = fmt.Sprintf("%s. This can corrupt the data of a mounted volume: the annotation %s=true on the attachment detaches it now",
 			hint, wellknown.AnnForceDetach)
 	}
 	return queue.Wait(errors.New(cause)).WithHint(hint).WithCause(wellknown.CauseUnmount).WakeOn(topicMounts(d.va.Spec.NodeName))

@@ -82,11 +82,14 @@ func scratchName(volume string) string {
 	return fmt.Sprintf("recycle-%s-%x", strings.ReplaceAll(volume[:min(len(volume), 42)], ".", "-"), sum[:6])
 }
 
+// keepData comes first in every hint whose other step lets the wipe go on.
+const keepData = "To keep the data, set this PV's reclaim policy to Retain"
+
 // refusal says why a PV must not be wiped, or is nil. An attachment is only a reason to wait.
 func refusal(pv *corev1.PersistentVolume, uses inuse.Uses) error {
 	refuse := func(why string) error {
 		return queue.Retryf("not recycled, and the data is kept: %s", why).
-			WithHint("Set the PV's reclaim policy to Retain or Delete")
+			WithHint(keepData + ". The policy Delete would let its provisioner destroy the data")
 	}
 	writable := slices.ContainsFunc(pv.Spec.AccessModes, func(m corev1.PersistentVolumeAccessMode) bool { return m != corev1.ReadOnlyMany })
 	twin := slices.IndexFunc(uses, func(use inuse.Use) bool { return use.ByPV })
@@ -101,7 +104,7 @@ func refusal(pv *corev1.PersistentVolume, uses inuse.Uses) error {
 		return refuse("it is read-only")
 	case twin >= 0:
 		return uses[twin].Wait(pv.Spec.CSI.VolumeHandle, queue.Retryf("not recycled, and the data is kept: %s", uses[twin].Because).
-			WithHint("Delete one of the two PVs, with the policy Retain"))
+			WithHint(keepData+". The data is wiped if you remove the other PV instead, which must have the policy Retain for that"))
 	}
 	return nil
 }

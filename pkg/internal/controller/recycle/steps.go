@@ -83,7 +83,7 @@ func (r *recycler) take(ctx context.Context, pv *corev1.PersistentVolume) error 
 	if pv.Status.Phase != corev1.VolumeFailed {
 		cause := fmt.Errorf("waiting for Kubernetes to confirm that no pod uses claim %s/%s", ref.Namespace, ref.Name)
 		return await(pv.Name, since, queue.Wait(cause).
-			WithHint("Delete the pods that still name that claim, or check kube-controller-manager"))
+			WithHint(keepData+". It is wiped once you delete the pods that still name that claim; without any, check kube-controller-manager"))
 	}
 	if err := r.claimIsGone(ctx, pv, since); err != nil {
 		return err
@@ -132,7 +132,7 @@ func (r *recycler) claimIsGone(ctx context.Context, pv *corev1.PersistentVolume,
 		return fmt.Errorf("cannot confirm that claim %s/%s is gone: %w", ref.Namespace, ref.Name, err)
 	case err == nil && claim.UID == ref.UID:
 		return queue.Waitf("not recycled while its claim %s/%s exists", ref.Namespace, ref.Name).
-			WithHint("Kubernetes binds the two again; delete that claim to have the volume wiped").
+			WithHint(keepData + ", or leave it: Kubernetes binds the two again. Otherwise it is wiped if you delete that claim").
 			WakeOn(progressOf(pv.Name))
 	}
 	return nil

@@ -22,7 +22,7 @@ type creator struct {
 // create makes the first call for a content.
 func (cr *creator) create(ctx context.Context, c *content) error {
 	if err := cr.kind.unable; err != nil {
-		return queue.Retry(mistake{err}).WithHint("Delete the " + c.names.kind).KeepBackoff()
+		return queue.Retry(mistake{err}).WithHint("Delete the " + c.names.kind + ", which holds no data").KeepBackoff()
 	}
 	if err := cr.awaitFinalizer(c); err != nil {
 		return err
@@ -179,8 +179,8 @@ func (cr *creator) lookUp(ctx context.Context, c *content) error {
 func (cr *creator) storeProgress(ctx context.Context, c *content, found snapshot) error {
 	if handle := c.target().handle; !c.isSnapshot(found.handle) {
 		return queue.Retry(mistake{fmt.Errorf("the driver answered with snapshot %s, and this one is %s", found.handle, handle)}).
-			WithHint("The backend may have lost the first and made the other. Delete this " + c.names.kind +
-				" and take a new one, and delete " + found.handle + " in the backend")
+			WithHint("The backend may have lost one and made the other. Take a new " + c.names.kind + ", and look for both in the backend. " +
+				"What they hold is destroyed if you delete this " + c.names.kind + ", or the other snapshot in the backend")
 	}
 	if err := cr.progress.storeSnapshot(ctx, c, found); err != nil {
 		return err

@@ -37,7 +37,9 @@ func (d *deleter) delete(ctx context.Context, c *content) error {
 		return d.releaseDeleted(ctx, c)
 	}
 	if err := d.kind.unable; err != nil {
-		return queue.Retry(err).WithHint("Set the content's deletionPolicy to Retain, and delete the snapshot by hand").KeepBackoff()
+		return queue.Retry(err).
+			WithHint("Set the content's deletionPolicy to Retain. The snapshot is destroyed only if you then delete it in the backend").
+			KeepBackoff()
 	}
 	if err := d.progress.awaitLateCreate(c); err != nil {
 		return err

@@ -161,7 +161,8 @@ func (p *progress) awaitReady(c *content) error {
 		return nil
 	}
 	return queue.Waitf("the driver has taken snapshot %s, and is still making it ready", c.stored.handle).
-		WithHint("If this lasts longer than the backend needs, check the driver's log, or delete the " + c.names.kind).
+		WithHint("If this lasts longer than the backend needs, check the driver's log. " +
+			"The snapshot is given up if you delete the " + c.names.kind).
 		After(min(pollGap(time.Since(c.CreationTimestamp.Time), p.backoff.Start), p.backoff.Max))
 }
 

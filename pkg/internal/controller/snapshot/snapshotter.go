@@ -155,8 +155,8 @@ func (s *snapshotter) take(ctx context.Context, next step, c *content) error {
 
 func heldForOwner(c *content) *queue.Requeue {
 	return queue.Waitf("the content was deleted, and is held until %s %s is deleted too", c.names.kind, c.describe()).
-		WithHint(fmt.Sprintf("Delete that, or if it is gone already, annotate the content with %s=yes; its policy then applies",
-			c.names.beingDeleted))
+		WithHint(fmt.Sprintf("To keep the snapshot, first set the content's deletionPolicy to Retain; with Delete, the next step destroys it. "+
+			"Then delete that %s, or if it is gone already, annotate the content with %s=yes", c.names.kind, c.names.beingDeleted))
 }
 
 func changed() error {

@@ -93,8 +93,8 @@ func (t *trash) replaceWithCopy(ctx context.Context, c *content) error {
 	if err := t.deleter.release(ctx, c); err != nil {
 		return err
 	}
-	message := fmt.Sprintf("Snapshot %s is kept until %s, as VolumeSnapshotContent %s. To get it back: "+
-		"kubectl outrigger restore volumesnapshot/%s -n %s",
+	message := fmt.Sprintf("Snapshot %s is kept until %s, as VolumeSnapshotContent %s. To get it back, run "+
+		"`kubectl outrigger restore volumesnapshot/%s -n %s`.",
 		c.target().handle, deadline.Format(time.RFC3339), name, c.snapshot.Name, c.snapshot.Namespace)
 	klog.FromContext(ctx).Info("Moved the snapshot to the trash", "message", message)
 	for _, object := range c.objects() {

@@ -25,7 +25,7 @@ func (r *Reclaimer) warnClaim(pv *corev1.PersistentVolume) error {
 	if pv.Annotations[wellknown.AnnMaybeDeleted] != "" {
 		data = "Its volume may be gone"
 	}
-	rescue := "To keep it, with no pod stopped: kubectl outrigger restore pv/" + pv.Name
+	rescue := "To keep it, with no pod stopped, run `kubectl outrigger restore pv/" + pv.Name + "`."
 	r.Reporter.Warning(report.Claim(ref.Namespace, ref.Name, ref.UID), wellknown.ReasonPVDeleted,
 		fmt.Sprintf("PV %s has been deleted, and goes when this claim does. %s, but the PV cannot be attached anew. %s", pv.Name, data, rescue))
 	return queue.Waitf("the PV was deleted, and stays only as long as claim %s/%s", ref.Namespace, ref.Name).

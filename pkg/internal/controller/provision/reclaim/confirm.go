@@ -109,7 +109,8 @@ func (c checks) checkUnclaimed(ctx context.Context, pv *corev1.PersistentVolume)
 	mayBind := claim != nil && (claim.Spec.VolumeName == "" || claim.Spec.VolumeName == pv.Name)
 	if mayBind {
 		return queue.Waitf("the volume is kept because claim %s/%s exists; waiting for Kubernetes to bind it", ref.Namespace, ref.Name).
-			WithHint("Check kube-controller-manager if this lasts, or delete that claim to have the volume deleted")
+			WithHint("Check kube-controller-manager if this lasts. " +
+				"The data is destroyed if you delete that claim, unless you first set the PV's reclaim policy to Retain")
 	}
 	return err
 }

@@ -93,11 +93,12 @@ func (d *deleter) targetOf(pv *corev1.PersistentVolume) (target, error) {
 	name, able := d.calls.Driver.Name, d.calls.Driver.Capabilities
 	spec, migrated, err := translate.CSISpec(pv, name)
 	if err != nil {
-		return target{}, queue.Retry(err).WithHint("Correct its " + wellknown.AnnProvisionedBy + " annotation")
+		return target{}, queue.Retry(err).WithHint("To keep the data, set the PV's reclaim policy to Retain. " +
+			"Otherwise its own driver destroys the data once you correct the annotation " + wellknown.AnnProvisionedBy)
 	}
 	if !able.CreateDelete {
 		return target{}, queue.Retryf("driver %s cannot delete volumes: it lacks the capability CREATE_DELETE_VOLUME", name).
-			WithHint("Set the PV's reclaim policy to Retain, and delete the volume by hand")
+			WithHint("Set the PV's reclaim policy to Retain. The data is destroyed only if you then delete the volume in the backend")
 	}
 	volume := inuse.Volume{
 		Handle: spec.CSI.VolumeHandle, Path: d.places.leaver(pv).Place.Path,

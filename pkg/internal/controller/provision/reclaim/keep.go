@@ -62,9 +62,9 @@ func deadlineAfter(period string) string {
 
 func unreadableDelay(pv *corev1.PersistentVolume, given translate.Delay, err error) error {
 	class := translate.ClassOfVolume(pv)
-	what, hint := "its annotation", "Correct or remove it"
+	what, hint := "its annotation", "Correct it to a period such as 7d. The volume can be deleted at once if you remove it or set it to 0"
 	if given.FromClass {
-		what, hint = "StorageClass "+class+"'s", "Correct the class, or give the PV that annotation"
+		what, hint = "StorageClass "+class+"'s", "Correct the class, or give the PV that annotation, with a period such as 7d"
 	}
 	return queue.Retryf("the volume is kept, because %s %s cannot be read: %w", what, wellknown.AnnDeleteAfter, err).
 		WithHint(hint).
@@ -99,7 +99,7 @@ func (k *keeper) waitInTrash(ctx context.Context, pv *corev1.PersistentVolume) e
 	deadline, err := time.Parse(time.RFC3339, marks.Deadline)
 	if err != nil {
 		cause := fmt.Errorf("the volume is kept, because its annotation %s is not a time such as 2030-01-31T12:00:00Z", wellknown.AnnDeleteAt)
-		return queue.Retry(cause).WithHint("Correct it, or remove it to keep the volume for good")
+		return queue.Retry(cause).WithHint("Remove it to keep the volume for good. If you correct it, the volume is deleted at that time")
 	}
 	kept := fmt.Errorf("the volume is kept until %s, then deleted", deadline.UTC().Format(time.RFC3339))
 	if len(marks.SupersededBy) > 0 {
@@ -107,7 +107,7 @@ func (k *keeper) waitInTrash(ctx context.Context, pv *corev1.PersistentVolume) e
 			kept, listPVs(marks.SupersededBy))
 	}
 	return queue.Wait(kept).
-		WithHint("To restore it: kubectl outrigger restore " + pv.Name + ". To change the wait, see kubectl outrigger trash --help").
+		WithHint("To restore it, run `kubectl outrigger restore " + pv.Name + "`. To change the wait, see `kubectl outrigger trash --help`").
 		After(max(min(time.Until(deadline), clockCheck), time.Millisecond))
 }
 
@@ -182,7 +182,7 @@ func (k *keeper) explainSuperseded(pv *corev1.PersistentVolume) error {
 		if slices.Contains(gone, sharing.Others) {
 			wait.Err = errors.New("the volume is kept, because more PVs have had its storage than Outrigger can keep track of")
 		}
-		wait.Hint = "To be rid of the PV alone: kubectl delete pv " + pv.Name + ". With the policy Delete, it erases all that is left there"
+		wait.Hint = "Leave its policy Retain, since Delete erases all that is left there. " + removalAdvice(pv)
 	}
 	return wait
 }

@@ -256,8 +256,11 @@ func listPVs(names []string) string { return "PV " + report.List(names, 3) }
 
 // supersededAdvice is a sentence without its full stop.
 func supersededAdvice(pv *corev1.PersistentVolume) string {
-	return fmt.Sprintf("To be rid of the PV alone: kubectl delete pv %s. To keep it for good, remove its annotation %s",
-		pv.Name, wellknown.AnnRetained)
+	return removalAdvice(pv) + ". To keep it for good, remove its annotation " + wellknown.AnnRetained
+}
+
+func removalAdvice(pv *corev1.PersistentVolume) string {
+	return "To be rid of the PV alone, which erases nothing, run `kubectl delete pv " + pv.Name + "`"
 }
 
 func (a announcer) warnSuperseded(pv *corev1.PersistentVolume, waitsFor []string) {

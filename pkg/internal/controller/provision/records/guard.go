@@ -199,7 +199,7 @@ func (r *Restores) findStored(ctx context.Context, handle string, isRestore func
 		return nil, fmt.Errorf("cannot read the journal, to look for a restore from the snapshot: %w", err)
 	}
 	if i := slices.IndexFunc(all, isRestore); i >= 0 {
-		return r.use(handle, all[i].Name, "If its claim is gone, and this lasts: kubectl outrigger dismiss "+all[i].Name), nil
+		return r.use(handle, all[i].Name, "If its claim is gone, and this lasts, run `kubectl outrigger dismiss "+all[i].Name+"`"), nil
 	}
 	return nil, nil
 }

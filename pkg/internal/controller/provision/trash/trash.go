@@ -144,7 +144,7 @@ func (t *Tally) Admit(namespace string, class *storagev1.StorageClass) error {
 	}
 	t.metrics.refusals.Inc()
 	hint := "The claim gets its volume as soon as enough of them have expired or been purged. " +
-		"An administrator can see them with: kubectl outrigger trash list -n " + namespace
+		"An administrator can see them with `kubectl outrigger trash list -n " + namespace + "`"
 	if kept := t.keptIn(namespace); kept != "" {
 		hint += ". These PVs count too, and do not expire, because they were retained for shared storage: " + kept +
 			". Removing such a PV object leaves its data alone"

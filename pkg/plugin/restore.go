@@ -1,9 +1,11 @@
 package plugin
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 	"time"
 
@@ -60,13 +62,13 @@ If it is interrupted, run it again, or undo it with --cancel.`,
 
 func (o *restoreOptions) run(cmd *cobra.Command, args []string) error {
 	plans, skipped := o.plan(cmd, args)
-	plans, refused := restore.Check(cmd.Context(), plans)
+	plans, refused := restore.Check(cmd.Context(), plans, o.dryRun)
 	skipped = errors.Join(skipped, refused)
 	if len(plans) == 0 && skipped != nil {
 		return skipped
 	}
 	if err := o.askToReplace(cmd, plans); err != nil {
-		return err
+		return errors.Join(skipped, err)
 	}
 	results, failed := o.carryOut(cmd.Context(), plans)
 	var err error
@@ -100,7 +102,8 @@ func (o *restoreOptions) plan(cmd *cobra.Command, args []string) ([]*restore.Pla
 	}
 	req := restore.Request{Volume: target.Name, Namespace: *o.kube.Namespace, Name: o.name, Replace: o.replace, Cancel: o.cancel}
 	if target.Kind == diagnose.Claims {
-		if req.Volume, err = cluster.VolumeOf(ctx, namespace, target.Name, o.name); err != nil {
+		req.Namespace, req.Name = namespace, cmp.Or(o.name, target.Name)
+		if req.Volume, err = cluster.VolumeOf(ctx, namespace, target.Name, req); err != nil {
 			return nil, err
 		}
 	}
@@ -112,46 +115,67 @@ func (o *restoreOptions) plan(cmd *cobra.Command, args []string) ([]*restore.Pla
 }
 
 func (o *restoreOptions) askToReplace(cmd *cobra.Command, plans []*restore.Plan) error {
-	deletes := false
-	for _, p := range plans {
-		if p.Replaces == nil {
-			continue
-		}
-		deletes = true
-		fate := "It has no volume yet."
-		if p.Replaces.Volume != "" {
-			fate = fmt.Sprintf("Its volume pv/%s is kept, with policy Retain and no deadline.", p.Replaces.Volume)
-		}
-		tell(cmd, fmt.Sprintf("pvc/%s in %s exists, and is to be deleted. %s", p.Claim, p.Namespace, fate))
-		if p.Replaces.SameStorage {
-			tell(cmd, fmt.Sprintf("It has the storage of pv/%s already, so the swap brings back no earlier data.", p.Volume))
-		}
-		if pods := p.Replaces.Pods; len(pods) > 0 {
-			tell(cmd, "It goes only when its pods have stopped. Scale their controller down first, or run this while the restore waits:")
-			tell(cmd, fmt.Sprintf("  kubectl delete pod -n %s %s", p.Namespace, strings.Join(pods, " ")))
-		}
+	replacing := slices.DeleteFunc(slices.Clone(plans), func(p *restore.Plan) bool { return p.Replaces == nil })
+	for _, p := range replacing {
+		tellOfReplacement(cmd, p)
 	}
-	if !deletes || o.yes || o.dryRun {
+	if len(replacing) == 0 || o.yes || o.dryRun {
 		return nil
 	}
-	return confirm(cmd, "Go on?")
+	saved, failed := restore.Save(cmd.Context(), plans)
+	for _, note := range saved {
+		tell(cmd, note)
+	}
+	if failed != nil {
+		tell(cmd, failed.Error())
+	}
+	err := confirm(cmd, "Go on?")
+	if err != nil && len(saved) > 0 {
+		return errors.New("no claim was deleted or made; answer y, or pass --yes")
+	}
+	return err
 }
 
+func tellOfReplacement(cmd *cobra.Command, p *restore.Plan) {
+	fate := "It has no volume yet."
+	if p.Replaces.Volume != "" {
+		fate = fmt.Sprintf("Its volume pv/%s is kept, with policy Retain and no deadline.", p.Replaces.Volume)
+	}
+	tell(cmd, fmt.Sprintf("pvc/%s in %s exists, and is to be deleted. %s", p.Claim, p.Namespace, fate))
+	if p.Replaces.SameStorage {
+		tell(cmd, fmt.Sprintf("It has the storage of pv/%s already, so the swap brings back no earlier data.", p.Volume))
+	}
+	for _, rival := range p.Undoes {
+		tell(cmd, fmt.Sprintf("The unfinished restore of pv/%s for that name is to be cancelled.", rival))
+	}
+	if pods := p.Replaces.Pods; len(pods) > 0 {
+		tell(cmd, "It goes only when its pods have stopped. Scale their controller down first, or run this while the restore waits:")
+		tell(cmd, fmt.Sprintf("  kubectl delete pod -n %s %s", p.Namespace, strings.Join(pods, " ")))
+	}
+}
+
+// carryOut makes every volume safe before it waits for any pod.
 func (o *restoreOptions) carryOut(ctx context.Context, plans []*restore.Plan) ([]restore.Result, error) {
 	failures := make([]error, len(plans))
-	var group errgroup.Group
-	group.SetLimit(restoresAtOnce)
-	for i, plan := range plans {
-		group.Go(func() error {
-			ctx, cancel := context.WithTimeout(ctx, o.timeout)
-			defer cancel()
-			if !o.dryRun {
-				failures[i] = plan.Run(ctx)
-			}
-			return nil
-		})
+	forEach := func(step func(*restore.Plan, context.Context) error) {
+		var group errgroup.Group
+		group.SetLimit(restoresAtOnce)
+		for i, plan := range plans {
+			group.Go(func() error {
+				ctx, cancel := context.WithTimeout(ctx, o.timeout)
+				defer cancel()
+				if failures[i] == nil {
+					failures[i] = step(plan, ctx)
+				}
+				return nil
+			})
+		}
+		_ = group.Wait() // failures has the errors
 	}
-	_ = group.Wait() // failures has the errors
+	if !o.dryRun {
+		forEach((*restore.Plan).Reserve)
+		forEach((*restore.Plan).Run)
+	}
 	results := []restore.Result{}
 	for i, plan := range plans {
 		if failures[i] == nil {
@@ -198,6 +222,9 @@ func (o *restoreOptions) print(p *page, r restore.Result) {
 		p.row("  Its policy stays Retain, because deleting it could erase another volume's data.")
 	} else if r.Retained != "" {
 		p.row("  Its policy stays Retain.")
+	}
+	for _, rival := range r.Undoes {
+		p.row(fmt.Sprintf("  The unfinished restore of pv/%s for that name %s cancelled.", rival, is))
 	}
 	for _, note := range r.Notes {
 		p.row("  " + note)

@@ -114,7 +114,11 @@ func entriesOf(pvs []*corev1.PersistentVolume, index *places.Index) []trash.Entr
 func printTrash(p *page, entries []trash.Entry) {
 	p.row("NAMESPACE", "CLAIM", "VOLUME", "SIZE", "RELEASED", "KEPT UNTIL")
 	for _, e := range entries {
-		p.row(e.Namespace, e.Claim, e.Volume, e.Size, timestamp(e.Released), timestamp(e.DeleteAt))
+		until := timestamp(e.DeleteAt)
+		if e.Unprotected {
+			until = "not protected yet: kubectl outrigger trash extend pv/" + e.Volume + " --by 1d"
+		}
+		p.row(e.Namespace, e.Claim, e.Volume, e.Size, timestamp(e.Released), until)
 	}
 	shared := slices.DeleteFunc(slices.Clone(entries), func(e trash.Entry) bool { return len(e.SharesWith) == 0 })
 	if len(shared) == 0 {

@@ -64,7 +64,7 @@ func TestEveryAccidentHasAWayBack(t *testing.T) {
 	for _, sidecarIs := range []string{"running", "stopped"} {
 		t.Run(sidecarIs, func(t *testing.T) {
 			s := newScenario(t)
-			sidecar := s.StartSidecar()
+			sidecar := s.StartSidecar(harness.FastElection()...)
 			accidents := []string{"claim", "pv", "pv-claim", "class-claim", "class-pv", "namespace", "class-pv-namespace"}
 			claims, pvs := map[string]*corev1.PersistentVolumeClaim{}, map[string]*corev1.PersistentVolume{}
 			for _, name := range accidents {

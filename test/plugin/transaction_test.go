@@ -3,8 +3,11 @@ package plugin_test
 import (
 	"fmt"
 	"net/http"
+	"strings"
 	"testing"
 
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/resource"
 
@@ -82,9 +85,19 @@ func TestAReplacementIsCancelledAfterAnyWriteBeforeThePolicyIsBack(t *testing.T)
 		deadline, handle := old.Annotations[wellknown.AnnDeleteAt], s.WaitBound(successor).Spec.CSI.VolumeHandle
 		s.interrupted(writes, old.Name, "--replace", "--yes")
 		cancelled := s.run("restore", old.Name, "--cancel")
-		s.Must(cancelled.check(fine, "is cancelled", "back in the trash until "+deadline))
-		s.waitTrashed(old)
+		if writes < 4 {
+			s.Must(cancelled.check(fine, "is cancelled", "back in the trash until "+deadline))
+			s.waitTrashed(old)
+		} else {
+			s.Must(cancelled.check(fine, "is cancelled", "no deadline"))
+			s.expectKeptForGood(old)
+		}
 		policy := corev1.PersistentVolumeReclaimDelete
+		if writes == 2 {
+			s.expectIntact(successor, handle, corev1.PersistentVolumeReclaimRetain)
+			hint, _, _ := strings.Cut(cancelled.stdout[strings.Index(cancelled.stdout, "patch pv"):], "\n")
+			s.Kubectl(strings.Fields(strings.ReplaceAll(hint, "'", ""))...)
+		}
 		if writes >= 3 {
 			s.WaitGone(successor)
 			s.Must(s.followRestoreHint(cancelled.stdout).check(fine))
@@ -133,6 +146,67 @@ func TestOfTwoRestoresOfOnePVTheLoserLeavesNothing(t *testing.T) {
 	if claims := s.Claims(); len(claims) != 1 {
 		t.Errorf("there are %d claims", len(claims))
 	}
+}
+
+func TestOfTwoRestoresForOneNameOneBindsAndBothVolumesStay(t *testing.T) {
+	s := newScenario(t)
+	s.StartSidecar()
+	first, again := s.trash("data"), s.Claim("data", s.NewClass("data"))
+	second := s.WaitBound(again)
+	s.Delete(again)
+	s.waitTrashed(second)
+
+	if first.Name > second.Name {
+		first, second = second, first
+	}
+
+	// Each has looked for a rival, and found none, before either reserves its PV.
+	move := volumePatch("claimRef")
+	move.Hang = true
+	api, viaProxy := s.proxied()
+	held := api.Inject(move)
+	loser := s.start(s.command("restore", second.Name, viaProxy))
+	s.WaitHit(held)
+	api, viaProxy = s.proxied()
+	creation := api.Inject(proxy.Fault{Verb: "create", Resource: "persistentvolumeclaims", Match: isRealWrite, Hang: true, Times: 1})
+	winner := s.start(s.command("restore", first.Name, viaProxy))
+	s.WaitHit(creation)
+	held.Remove()
+	s.Must(loser().check(failed, "another restore has just reserved pv/"+first.Name))
+	creation.Remove()
+	s.Must(winner().check(fine, "restored and bound to pv/"+first.Name))
+	s.expectRestored(first, "data")
+	s.waitTrashed(second)
+	s.expectNoRestoreUnderWay()
+	s.WaitVolumes(2)
+}
+
+func TestARefusedRestoreLeavesADueVolumeInTheTrash(t *testing.T) {
+	s := newScenario(t)
+	sidecar := s.StartSidecar()
+	claim := s.Claim("data", s.Class("plain"))
+	pv := s.WaitBound(claim)
+	sidecar.Kill()
+	s.Delete(claim)
+	s.WaitPhase(pv, corev1.VolumeReleased)
+	s.Claim("data", s.NewClass("plain"))
+	s.Must(s.run("restore", pv.Name).check(failed, "already exists", "is in the trash until"))
+	sidecar.Start()
+	s.CatchUp()
+	s.Must(s.run("restore", pv.Name, "--as", "copy").check(fine, "may be gone"))
+	s.expectRestored(pv, "copy")
+}
+
+func TestTheHintOfAPurgeThatWaitsLeadsToTheCause(t *testing.T) {
+	s := newScenario(t)
+	s.StartSidecar()
+	pv := s.trash("data")
+	refusing := s.Driver.Inject(testdriver.Fault{Method: testdriver.Delete, Err: status.Error(codes.FailedPrecondition, "it is locked")})
+	purged := s.run("trash", "purge", pv.Name, "--yes", "--timeout=0s")
+	s.Must(purged.check(waiting, "is due for deletion"))
+	s.says(hintIn(purged.stdout), stuck, "it is locked")
+	refusing.Remove()
+	s.ExpectClean()
 }
 
 func TestAReplacementThatWouldBeRefusedDeletesNothing(t *testing.T) {

@@ -91,7 +91,7 @@ func TestARestoredClaimIsAsItLastWasWithoutItsBindingOrAnOwnerThatIsGone(t *test
 
 func TestHelmKnowsItsClaimAgainAfterAnUninstallThatTookTheClassToo(t *testing.T) {
 	s := newScenario(t)
-	s.StartSidecar()
+	s.StartSidecar(harness.FastElection()...)
 	chart := filepath.Join(s.Dir, "app")
 	s.Must(os.MkdirAll(filepath.Join(chart, "templates"), 0o755))
 	s.write("app/Chart.yaml", "{apiVersion: v2, name: app, version: 1.0.0}")

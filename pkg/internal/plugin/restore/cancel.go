@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 	"time"
 
@@ -12,8 +13,8 @@ import (
 	storagev1 "k8s.io/api/storage/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/wait"
-	"k8s.io/client-go/util/retry"
 
 	"github.com/csi-outrigger/outrigger/pkg/internal/cluster"
 	"github.com/csi-outrigger/outrigger/pkg/internal/mark"
@@ -29,16 +30,37 @@ type origin struct {
 	Namespace string `json:"namespace"`
 	Claim     string `json:"claim"`
 	Deadline  string `json:"deadline,omitempty"`
+	// Volume is the PV object that had the deadline. A backup's copy has another UID.
+	Volume types.UID                            `json:"volume,omitempty"`
+	Policy corev1.PersistentVolumeReclaimPolicy `json:"policy,omitempty"`
 }
 
+// originOf takes a PV that is to be reserved.
 func originOf(pv *corev1.PersistentVolume, class *storagev1.StorageClass) origin {
-	from := origin{Namespace: pv.Spec.ClaimRef.Namespace, Claim: pv.Spec.ClaimRef.Name}
-	if isReserved(pv) {
-		_ = json.Unmarshal([]byte(pv.Annotations[wellknown.AnnRestoringFrom]), &from) // without it the PV keeps its name and is retained
-		return from
+	deadline := mark.Of(trash.Arrival(pv, class).AppliedTo(pv)).Deadline
+	return origin{
+		Namespace: pv.Spec.ClaimRef.Namespace, Claim: pv.Spec.ClaimRef.Name,
+		Deadline: deadline, Volume: pv.UID, Policy: pv.Spec.PersistentVolumeReclaimPolicy,
 	}
-	from.Deadline = mark.Of(trash.Arrival(pv, class).AppliedTo(pv)).Deadline
+}
+
+// notedOrigin takes a PV that is reserved.
+func notedOrigin(pv *corev1.PersistentVolume) origin {
+	from := origin{Namespace: pv.Spec.ClaimRef.Namespace, Claim: pv.Spec.ClaimRef.Name}
+	_ = json.Unmarshal([]byte(pv.Annotations[wellknown.AnnRestoringFrom]), &from) // without it the PV keeps its name and is retained
+	if from.Volume != pv.UID {
+		from.Deadline = ""
+	}
 	return from
+}
+
+// leaveClaim goes with a write that changes a reserved PV's claimRef. The old deadline is not for what a later claim may have written.
+func leaveClaim(pv *corev1.PersistentVolume) mark.Change {
+	from := notedOrigin(pv)
+	if pv.Spec.ClaimRef.UID != "" {
+		from.Deadline = ""
+	}
+	return mark.Change{wellknown.AnnRestoringFrom: new(from.encode())}
 }
 
 func (o origin) encode() string {
@@ -60,39 +82,46 @@ func (p *Plan) planCancel(at stage, holder *corev1.PersistentVolumeClaim) error 
 
 // cancel looks after the claim that was swapped out first, since a second run would find nothing to cancel once the PV is back.
 func (p *Plan) cancel(ctx context.Context) error {
-	if err := retry.RetryOnConflict(retry.DefaultRetry, func() error { return p.spareReplaced(ctx) }); err != nil {
+	if err := p.noteReplaced(ctx); err != nil {
 		return err
 	}
 	return p.putBack(ctx)
 }
 
-// spareReplaced gives the PV of a claim that was to be swapped out its policy back, or says how to get that claim back.
-func (p *Plan) spareReplaced(ctx context.Context) error {
+// noteReplaced says how to get back a claim that was to be swapped out, or its PV's policy.
+// It never sets that to Delete itself, since another run may be about to delete the claim.
+func (p *Plan) noteReplaced(ctx context.Context) error {
 	pvs, err := trash.OfNamespace(ctx, p.cluster.Client, p.Namespace)
 	if err != nil {
 		return err
 	}
 	holder, err := p.cluster.claim(ctx, p.Namespace, p.Claim)
-	for i := 0; i < len(pvs) && err == nil; i++ {
-		pv := pvs[i]
+	if err != nil {
+		return err
+	}
+	for _, pv := range pvs {
 		policy, wasReplaced := strings.CutPrefix(pv.Annotations[wellknown.AnnReplacedBy], p.Volume+"/")
 		switch {
 		case !wasReplaced:
 		case holder == nil || !belongsTo(pv, holder) || holder.DeletionTimestamp != nil:
 			p.Notes = append(p.Notes, "The claim that it was to replace is deleted. To bring it back: kubectl outrigger restore pv/"+pv.Name)
-		default:
-			change := mark.Change{wellknown.AnnReplacedBy: nil}
-			if policy == string(corev1.PersistentVolumeReclaimDelete) {
-				change[wellknown.AnnRetained] = nil
-			}
-			_, err = p.cluster.patchVolume(ctx, pv, change, volumeSpec{Policy: corev1.PersistentVolumeReclaimPolicy(policy)})
+		case policy != string(pv.Spec.PersistentVolumeReclaimPolicy):
+			p.Notes = append(p.Notes, fmt.Sprintf("The claim that it was to replace stays, and pv/%s keeps the policy Retain. "+
+				"To have that volume deleted with its claim again, once no restore is running: kubectl patch pv %[1]s -p '%s'",
+				pv.Name, backToDelete))
 		}
 	}
-	return err
+	return nil
 }
+
+const backToDelete = `{"metadata":{"annotations":{"` + wellknown.AnnRetained + `":null}},` +
+	`"spec":{"persistentVolumeReclaimPolicy":"Delete"}}`
 
 // putBack ends the PV's reservation. The policy stays Retain throughout.
 func (p *Plan) putBack(ctx context.Context) error {
+	if err := p.forgetStandIn(ctx); err != nil {
+		return err
+	}
 	err := wait.PollUntilContextCancel(ctx, pollInterval, true, func(ctx context.Context) (bool, error) {
 		done, err := p.stepBack(ctx)
 		if apierrors.IsConflict(err) {
@@ -116,7 +145,7 @@ func (p *Plan) stepBack(ctx context.Context) (done bool, _ error) {
 		}
 		return true, nil
 	}
-	ref, from := p.pv.Spec.ClaimRef, originOf(p.pv, nil)
+	ref, from := p.pv.Spec.ClaimRef, notedOrigin(p.pv)
 	holder, err := p.cluster.claim(ctx, ref.Namespace, ref.Name)
 	if err != nil {
 		return false, err
@@ -128,7 +157,8 @@ func (p *Plan) stepBack(ctx context.Context) (done bool, _ error) {
 	case holder != nil && (holder.Spec.VolumeName == p.Volume || belongsTo(p.pv, holder)):
 		return false, p.deleteUnused(ctx, holder)
 	case ref.UID != deletedClaim(p.pv):
-		_, err := p.cluster.patchVolume(ctx, p.pv, nil, volumeSpec{ClaimRef: claimRef{from.Namespace, from.Claim, deletedClaim(p.pv), ""}})
+		old := claimRef{Namespace: from.Namespace, Name: from.Claim, UID: deletedClaim(p.pv)}
+		_, err := p.cluster.patchVolume(ctx, p.pv, leaveClaim(p.pv), volumeSpec{ClaimRef: old})
 		return false, err
 	case p.pv.Status.Phase != corev1.VolumeReleased:
 		return false, nil // a deadline counts only on a Released PV
@@ -154,7 +184,7 @@ func backTo(pv *corev1.PersistentVolume, from origin, now time.Time) (change mar
 	return change, note
 }
 
-// deleteUnused deletes the claim that has got the PV in this restore.
+// deleteUnused deletes the claim that has got the PV in this restore. The volume is kept for good, as that claim may have written to it.
 func (p *Plan) deleteUnused(ctx context.Context, claim *corev1.PersistentVolumeClaim) error {
 	pods, err := p.cluster.podsOf(ctx, claim)
 	switch {
@@ -165,30 +195,51 @@ func (p *Plan) deleteUnused(ctx context.Context, claim *corev1.PersistentVolumeC
 	case claim.DeletionTimestamp != nil:
 		return nil
 	}
+	// A run that is about to finish the restore has the same precondition. It has either won, or will see this and stop.
+	if p.pv.Annotations[wellknown.AnnRetained] == "" {
+		keep := mark.Change{wellknown.AnnRetained: new(wellknown.RetainedByAdministrator)}
+		if _, err := p.cluster.patchVolume(ctx, p.pv, keep, volumeSpec{}); err != nil {
+			return err
+		}
+	}
 	unchanged := metav1.NewPreconditionDeleteOptions(string(claim.UID))
 	return cluster.IgnoreNotFound(p.cluster.Client.CoreV1().PersistentVolumeClaims(claim.Namespace).Delete(ctx, claim.Name, *unchanged))
 }
 
-// releaseRivals puts back any other PV that is reserved for the name, since Kubernetes would bind either.
-// Of two runs that have reserved theirs at the same time, the one whose PV comes later in the alphabet gives way.
-func (p *Plan) releaseRivals(ctx context.Context, hasReserved bool) error {
+// rivals returns the other PVs that are reserved for the name. Kubernetes would bind any of them.
+func (p *Plan) rivals(ctx context.Context) (names []string, _ error) {
 	pvs, err := trash.OfNamespace(ctx, p.cluster.Client, p.Namespace)
 	if apierrors.IsForbidden(err) && p.Replaces == nil {
-		return nil // its own claim names the PV, and finish checks which one is bound
+		return nil, nil // its own claim names the PV, and finish checks which one is bound
 	}
-	for i := 0; i < len(pvs) && err == nil; i++ {
-		pv := pvs[i]
+	for _, pv := range pvs {
 		isSwappedOut := p.holder != nil && belongsTo(pv, p.holder)
-		if pv.Name == p.Volume || !isReserved(pv) || pv.Spec.ClaimRef.Name != p.Claim || isSwappedOut {
-			continue
-		}
-		if hasReserved && pv.Name < p.Volume {
-			return errors.Join(fmt.Errorf("another restore has just reserved pv/%s for claim %s/%s", pv.Name, p.Namespace, p.Claim), p.putBack(ctx))
-		}
-		rival := &Plan{cluster: p.cluster, Result: Result{Volume: pv.Name}}
-		if err = rival.putBack(ctx); err == nil {
-			p.Notes = append(p.Notes, strings.Join(append([]string{"An unfinished restore for this name is undone."}, rival.Notes...), " "))
+		if pv.Name != p.Volume && isReserved(pv) && pv.Spec.ClaimRef.Name == p.Claim && !isSwappedOut {
+			names = append(names, pv.Name)
 		}
 	}
-	return err
+	return names, err
+}
+
+// releaseRivals puts them back. Of two runs that have reserved theirs at the same time, the one whose PV comes later in the alphabet
+// gives way.
+func (p *Plan) releaseRivals(ctx context.Context, hasReserved bool) error {
+	names, err := p.rivals(ctx)
+	if err != nil {
+		return err
+	}
+	for _, name := range names {
+		if hasReserved && name < p.Volume {
+			return errors.Join(fmt.Errorf("another restore has just reserved pv/%s for claim %s/%s", name, p.Namespace, p.Claim), p.putBack(ctx))
+		}
+		rival := &Plan{cluster: p.cluster, Result: Result{Volume: name}}
+		if err := rival.putBack(ctx); err != nil {
+			return err
+		}
+		if !slices.Contains(p.Undoes, name) {
+			p.Undoes = append(p.Undoes, name)
+		}
+		p.Notes = append(p.Notes, rival.Notes...)
+	}
+	return nil
 }

@@ -20,20 +20,29 @@ import (
 func dryRunAll() []string { return []string{metav1.DryRunAll} }
 
 // Check has the API server try each plan's writes without making them. It returns the plans that pass, and why the others do not.
-func Check(ctx context.Context, plans []*Plan) (passed []*Plan, refused error) {
+// Unless it is a dry run, it stops the deletion of a volume whose plan does not pass.
+func Check(ctx context.Context, plans []*Plan, dryRun bool) (passed []*Plan, refused error) {
 	for _, p := range plans {
-		if err := retry.RetryOnConflict(retry.DefaultRetry, func() error { return p.check(ctx) }); err != nil {
-			refused = errors.Join(refused, fmt.Errorf("%w; nothing was changed", err))
-		} else {
+		err := retry.RetryOnConflict(retry.DefaultRetry, func() error { return p.check(ctx) })
+		switch {
+		case err == nil:
 			passed = append(passed, p)
+		case p.isExposed() && !dryRun:
+			saved, failed := p.shelve(ctx)
+			if failed == nil {
+				err = fmt.Errorf("%w. %s", err, saved)
+			}
+			refused = errors.Join(refused, err, failed)
+		default:
+			refused = errors.Join(refused, fmt.Errorf("%w; nothing was changed", err))
 		}
 	}
 	return passed, refused
 }
 
 func (p *Plan) check(ctx context.Context) error {
-	if p.Cancelled {
-		return nil
+	if p.Cancelled || p.refused != nil {
+		return p.refused
 	}
 	if p.standIn == nil {
 		if err := p.reserve(ctx, dryRunAll()...); err != nil {

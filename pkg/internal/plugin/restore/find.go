@@ -38,10 +38,10 @@ func (h history) choose() (string, error) {
 // candidates returns the PVs of the first kind that the name has, the most likely to be meant first.
 func (h history) candidates() []*corev1.PersistentVolume {
 	if len(h.unfinished) > 0 {
-		// A PV and its stand-in are one.
-		return slices.CompactFunc(h.unfinished, func(a, b *corev1.PersistentVolume) bool {
-			return standInName(a.Name) == b.Name || standInName(b.Name) == a.Name
-		})
+		// A reservation may be long forgotten, so it does not go before a volume that is leaving, unless it has swapped that out.
+		isSwappedOut := func(pv *corev1.PersistentVolume) bool { return pv.Annotations[wellknown.AnnReplacedBy] != "" }
+		endangered := slices.DeleteFunc(slices.Clone(h.endangered), isSwappedOut)
+		return onceEach(slices.Concat(h.unfinished, h.trashed, h.due, endangered))
 	}
 	// A claim that is going does not tell which volume is meant: it may be the empty one that makes way for the old.
 	if len(h.endangered) > 0 && h.holder.DeletionTimestamp == nil {
@@ -56,6 +56,24 @@ func (h history) candidates() []*corev1.PersistentVolume {
 		return nil
 	}
 	return h.kept
+}
+
+// onceEach leaves out a PV whose stand-in is there too, since the two are one.
+func onceEach(pvs []*corev1.PersistentVolume) []*corev1.PersistentVolume {
+	return slices.DeleteFunc(slices.Clone(pvs), func(pv *corev1.PersistentVolume) bool {
+		standsIn := func(other *corev1.PersistentVolume) bool {
+			return other != pv && isStandIn(other) && other.Name == standInName(pv.Name)
+		}
+		return slices.ContainsFunc(pvs, standsIn)
+	})
+}
+
+// forRequest leaves a cancellation only what it can undo, if there is any.
+func (h history) forRequest(req Request) history {
+	if req.Cancel && len(h.unfinished) > 0 {
+		return history{holder: h.holder, unfinished: h.unfinished}
+	}
+	return h
 }
 
 // isRestored reports whether the name's claim is bound to a volume that was not made for it.
@@ -105,20 +123,37 @@ func (c *Cluster) histories(ctx context.Context, namespace string) (map[string]h
 	return byName, nil
 }
 
-// VolumeOf returns the PV of a deleted claim. NewName, if set, is what an interrupted run may have given that PV already.
-func (c *Cluster) VolumeOf(ctx context.Context, namespace, name, newName string) (string, error) {
+// renamedFrom returns the PVs of a deleted claim that an unfinished restore has reserved for another name or namespace.
+func (c *Cluster) renamedFrom(ctx context.Context, namespace, name string) ([]*corev1.PersistentVolume, error) {
+	pvs, err := trash.OfNamespace(ctx, c.Client, "")
+	return slices.DeleteFunc(pvs, func(pv *corev1.PersistentVolume) bool {
+		if saved, err := savedIn(pv); err == nil {
+			pv = saved
+		}
+		from, to := notedOrigin(pv), pv.Spec.ClaimRef
+		isRenamed := isReserved(pv) && (to.Namespace != namespace || to.Name != name)
+		return !isRenamed || from.Namespace != namespace || from.Claim != name
+	}), err
+}
+
+// VolumeOf returns the PV of a deleted claim, for a request that names none yet.
+func (c *Cluster) VolumeOf(ctx context.Context, namespace, name string, req Request) (string, error) {
 	byName, err := c.histories(ctx, namespace)
 	if err != nil {
 		return "", err
 	}
-	h := byName[name]
-	if renamed := byName[newName].unfinished; len(renamed) > 0 {
-		h.unfinished = renamed
+	renamed, err := c.renamedFrom(ctx, namespace, name)
+	if err != nil {
+		return "", err
 	}
-	volume, err := h.choose()
+	h := byName[name]
+	h.unfinished = append(h.unfinished, renamed...)
+	volume, err := h.forRequest(req).choose()
 	switch {
 	case volume != "" || err != nil:
 		return volume, err
+	case len(byName[req.Name].unfinished) > 0:
+		return "", reservedElsewhere(byName[req.Name].unfinished[0])
 	case h.isRestored():
 		return "", fmt.Errorf("pvc/%s in %s is bound to pv/%s, and the trash has no other volume of it",
 			name, namespace, h.holder.Spec.VolumeName)
@@ -145,7 +180,7 @@ func (c *Cluster) PlanNamespace(ctx context.Context, namespace string, req Reque
 		if byName[name].isRestored() || req.Cancel && len(byName[name].unfinished) == 0 {
 			continue
 		}
-		volume, err := byName[name].choose()
+		volume, err := byName[name].forRequest(req).choose()
 		if volume != "" {
 			var plan *Plan
 			req.Volume = volume

@@ -1,7 +1,6 @@
 package restore
 
 import (
-	"cmp"
 	"context"
 	"encoding/json"
 	"fmt"
@@ -79,9 +78,10 @@ func belongsTo(pv *corev1.PersistentVolume, claim *corev1.PersistentVolumeClaim)
 }
 
 // isReserved reports whether a restore holds a PV for whichever claim has, or next has, the name in its claimRef.
+// The annotation can outlast that, if someone has ended the restore by hand.
 func isReserved(pv *corev1.PersistentVolume) bool {
 	retains := pv.Spec.PersistentVolumeReclaimPolicy == corev1.PersistentVolumeReclaimRetain
-	return pv.Annotations[wellknown.AnnRestoring] != "" && pv.Spec.ClaimRef != nil && retains
+	return pv.Annotations[wellknown.AnnRestoring] != "" && pv.Spec.ClaimRef != nil && retains && !mark.IsLeaving(pv)
 }
 
 // refusal says why a PV in stageOther cannot be given to a claim.
@@ -150,5 +150,8 @@ func (c *Cluster) sendPatch(
 
 // deletedClaim is the UID of the claim that a PV had before the restore.
 func deletedClaim(pv *corev1.PersistentVolume) types.UID {
-	return cmp.Or(types.UID(pv.Annotations[wellknown.AnnRestoring]), pv.Spec.ClaimRef.UID)
+	if isReserved(pv) {
+		return types.UID(pv.Annotations[wellknown.AnnRestoring])
+	}
+	return pv.Spec.ClaimRef.UID
 }

@@ -2,7 +2,8 @@
 //
 // One conditional write reserves the PV for the claim's name, with the policy Retain. Kubernetes then binds it to the next claim
 // of that name, whoever makes it. The policy comes back only after that, so no failure loses data, and each run goes on from
-// what it finds. check.go tries the writes beforehand, rescue.go makes a deleted PV again, and cancel.go goes back.
+// what it finds. check.go tries the writes beforehand, save.go stops a deletion that cannot wait, rescue.go makes a deleted PV again,
+// and cancel.go goes back.
 package restore
 
 import (
@@ -57,6 +58,8 @@ type Result struct {
 	// Retained is the value of wellknown.AnnRetained, for a PV whose policy stays Retain.
 	Retained string    `json:"retained,omitempty"`
 	Replaces *Replaced `json:"replaces,omitempty"`
+	// Undoes are the other PVs that an unfinished restore has reserved for the name.
+	Undoes []string `json:"undoes,omitempty"`
 	// SharesWith are a few of the PVs that have or had the same storage. The claim then gets what is there now, not its old data.
 	SharesWith []string `json:"sharesWith,omitempty"`
 	// Rescued says that the claim was never deleted, and only its PV was made again.
@@ -86,15 +89,20 @@ type Plan struct {
 	createsNamespace bool
 	// displaced says that the claim in Replaces has been deleted.
 	displaced bool
+	// reserved says that this run has reserved the PV.
+	reserved bool
+	// refused is why the plan cannot be carried out. Only one whose volume has to be saved all the same is returned with that.
+	refused error
 }
 
-// Plan only reads.
+// Plan only reads. What it returns has to pass Check.
 func (c *Cluster) Plan(ctx context.Context, req Request) (*Plan, error) {
 	p := &Plan{cluster: c, Result: Result{Volume: req.Volume}}
 	if err := p.findVolume(ctx); err != nil {
 		return nil, err
 	}
 	at, own, err := p.look(ctx)
+	p.MayBeGone = p.wasExposed(own)
 	switch {
 	case err != nil:
 		return nil, err
@@ -110,19 +118,31 @@ func (c *Cluster) Plan(ctx context.Context, req Request) (*Plan, error) {
 		}
 	}
 	p.SharesWith = slices.DeleteFunc(c.places.Sharers(p.pv), func(name string) bool { return name == standInName(p.Volume) })
-	p.MayBeGone = at == stageDue || p.pv.Annotations[wellknown.AnnMaybeDeleted] != ""
+	isInDoubt := p.pv.Annotations[wellknown.AnnMaybeDeleted] != ""
+	p.MayBeGone = p.MayBeGone || isInDoubt || at == stageDue || at == stageArriving && c.upstreamMayDelete(ctx, p.pv)
 	p.Rescued = isOriginal(p.pv, own) && (p.pv.DeletionTimestamp != nil || isReserved(p.pv))
+	if p.refused = p.planWrites(ctx, req); p.refused != nil && !p.isExposed() {
+		return nil, p.refused
+	}
+	return p, nil
+}
+
+func (p *Plan) planWrites(ctx context.Context, req Request) (err error) {
 	p.planClaim(ctx, req)
 	if err := p.checkName(); err != nil {
-		return nil, err
+		return err
 	}
 	if err := p.planNamespace(ctx); err != nil {
-		return nil, err
+		return err
 	}
 	if err := p.planPolicy(ctx); err != nil {
-		return nil, err
+		return err
 	}
-	return p, p.planReplacement(ctx, req)
+	if err := p.planReplacement(ctx, req); err != nil {
+		return err
+	}
+	p.Undoes, err = p.rivals(ctx)
+	return err
 }
 
 // isOriginal reports whether a claim, which may be nil, is the one that a PV had before the restore, and is not being deleted.

@@ -206,8 +206,10 @@ func TestAClaimsNameMeansOneVolumeOrNone(t *testing.T) {
 		"one in each of two namespaces":    {objects{trashed("a"), elsewhere}, "", "a", ""},
 		"two in the trash":                 {objects{trashed("a"), trashed("b")}, "", "", "has had 2 volumes"},
 		"one there, one on its way":        {objects{trashed("a"), annotated(released("b"), wellknown.AnnDeleteAfter, "1h")}, "", "", "had 2"},
-		"an unfinished restore goes first": {objects{trashed("a"), reserved("b", "")}, "", "b", ""},
-		"also one under the new name":      {objects{trashed("a"), renamed}, "copy", "b", ""},
+		"an unfinished restore":            {objects{kept("a"), reserved("b", "")}, "", "b", ""},
+		"that, and one in the trash":       {objects{trashed("a"), reserved("b", "")}, "", "", "has had 2 volumes"},
+		"that, and one about to go":        {objects{bound("a", "c"), terminating(holder("c", "a")), reserved("b", "")}, "", "", "had 2"},
+		"one from an unknown name":         {objects{renamed}, "copy", "", "restore pv/b"},
 		"one put aside has to be named":    {objects{annotated(kept("a"), wellknown.AnnRetained, "any")}, "", "", "these are retained"},
 		"unless its class retains":         {objects{kept("a")}, "", "a", ""},
 		"there is no PV":                   {nil, "", "", "is gone too"},
@@ -216,7 +218,7 @@ func TestAClaimsNameMeansOneVolumeOrNone(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			c, _ := clusterOf(tc.objects)
-			got, err := c.VolumeOf(t.Context(), "shop", "data", tc.as)
+			got, err := c.VolumeOf(t.Context(), "shop", "data", Request{Name: tc.as})
 			expectError(t, err, tc.says)
 			if got != tc.want {
 				t.Errorf("got pv/%s, want pv/%s", got, tc.want)

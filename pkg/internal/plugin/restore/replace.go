@@ -149,7 +149,7 @@ func (p *Plan) reserveAgain(ctx context.Context) error {
 	if err != nil || holder != nil && belongsTo(p.pv, holder) {
 		return err
 	}
-	_, err = p.cluster.patchVolume(ctx, p.pv, nil, volumeSpec{ClaimRef: claimRef{Namespace: p.Namespace, Name: p.Claim}})
+	_, err = p.cluster.patchVolume(ctx, p.pv, leaveClaim(p.pv), volumeSpec{ClaimRef: claimRef{Namespace: p.Namespace, Name: p.Claim}})
 	return err
 }
 

@@ -146,7 +146,10 @@ func (p *Plan) finishRescue(ctx context.Context, isNew bool) error {
 		}
 		// The deletion may have begun before the sidecar saw the stand-in.
 		if old == nil && isNew || old != nil && p.isDue(ctx, old) {
-			p.MayBeGone, next.Annotations[wellknown.AnnMaybeDeleted] = true, "true"
+			p.MayBeGone = true
+		}
+		if p.MayBeGone {
+			next.Annotations[wellknown.AnnMaybeDeleted] = "true"
 		}
 		isNew = false
 		if err = p.cluster.stepTowards(ctx, old, next); apierrors.IsConflict(err) || apierrors.IsAlreadyExists(err) {
@@ -162,7 +165,14 @@ func (p *Plan) finishRescue(ctx context.Context, isNew bool) error {
 			p.standIn.Name, p.Volume, err)
 	}
 	p.standIn = nil
-	return retry.RetryOnConflict(retry.DefaultRetry, func() error { return p.forgetStandIn(ctx) })
+	return nil
+}
+
+// wasExposed reports whether an interrupted rescue may have left the old PV with the policy Delete and no claim.
+// Upstream erases such a volume whatever stands in for it. Own is the claim that has the name, or nil.
+func (p *Plan) wasExposed(own *corev1.PersistentVolumeClaim) bool {
+	wasDelete := p.standIn != nil && notedOrigin(p.pv).Policy == corev1.PersistentVolumeReclaimDelete
+	return wasDelete && (own == nil || own.UID != deletedClaim(p.pv))
 }
 
 func (p *Plan) isDue(ctx context.Context, pv *corev1.PersistentVolume) bool {
@@ -192,8 +202,16 @@ func (c *Cluster) stepTowards(ctx context.Context, old, next *corev1.PersistentV
 }
 
 // forgetStandIn has the PVs that wait for the stand-in wait for the PV itself. They would otherwise be kept for good.
+// Every run does it, since nothing else shows that there was a stand-in.
 func (p *Plan) forgetStandIn(ctx context.Context) error {
+	return retry.RetryOnConflict(retry.DefaultRetry, func() error { return p.renameStandIn(ctx) })
+}
+
+func (p *Plan) renameStandIn(ctx context.Context) error {
 	all, err := survey.AllVolumes(ctx, p.cluster.Client)
+	if apierrors.IsForbidden(err) {
+		return nil // they are kept, which loses nothing
+	}
 	for i := 0; i < len(all) && err == nil; i++ {
 		names := mark.Of(&all[i]).SupersededBy
 		if at := slices.Index(names, standInName(p.Volume)); at >= 0 {

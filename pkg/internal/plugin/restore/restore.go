@@ -21,15 +21,15 @@ const cleanUpWait = 15 * time.Second
 
 var errChanged = errors.New("someone else has changed the claim or the PV")
 
-// Run carries the plan out.
-func (p *Plan) Run(ctx context.Context) error {
+// Reserve makes the volume safe, and waits for no pod. Run begins with it, unless it has been called.
+func (p *Plan) Reserve(ctx context.Context) error {
 	if p.standIn != nil {
 		if err := p.finishRescue(ctx, false); err != nil {
 			return err
 		}
 	}
-	if p.Cancelled {
-		return p.cancel(ctx)
+	if p.Cancelled || p.reserved {
+		return nil
 	}
 	if err := p.releaseRivals(ctx, false); err != nil {
 		return err
@@ -37,9 +37,24 @@ func (p *Plan) Run(ctx context.Context) error {
 	if err := retry.RetryOnConflict(retry.DefaultRetry, func() error { return p.reserve(ctx) }); err != nil && !p.hasReserved(ctx) {
 		return err
 	}
-	// Again, for a run that has reserved another PV just now.
+	p.reserved = true
+	return nil
+}
+
+// Run carries the plan out.
+func (p *Plan) Run(ctx context.Context) error {
+	if err := p.Reserve(ctx); err != nil {
+		return err
+	}
+	if p.Cancelled {
+		return p.cancel(ctx)
+	}
+	// Again, for a run that has reserved another PV meanwhile.
 	if err := p.releaseRivals(ctx, true); err != nil {
 		return err
+	}
+	if err := p.forgetStandIn(ctx); err != nil {
+		return fmt.Errorf("pv/%s is reserved, but %w; %s", p.Volume, err, goOnOrBack)
 	}
 	claim, err := p.replace(ctx)
 	if err == nil {
@@ -51,7 +66,8 @@ func (p *Plan) Run(ctx context.Context) error {
 	case errors.Is(err, errChanged):
 		return fmt.Errorf("pv/%s is not restored by this run: %w; `kubectl outrigger explain pv/%[1]s` says where it is", p.Volume, err)
 	case p.MayBeGone:
-		return fmt.Errorf("pv/%s is reserved for claim %s/%s, but %w; %s", p.Volume, p.Namespace, p.Claim, err, goOnOrBack)
+		return fmt.Errorf("pv/%s, whose volume may be gone, is reserved for claim %s/%s, but %w; %s",
+			p.Volume, p.Namespace, p.Claim, err, goOnOrBack)
 	}
 	return fmt.Errorf("pv/%s is reserved for claim %s/%s, so its data is safe, but %w; %s", p.Volume, p.Namespace, p.Claim, err, goOnOrBack)
 }
@@ -87,7 +103,7 @@ func (p *Plan) reserve(ctx context.Context, dryRun ...string) error {
 		return fmt.Errorf("it is too late to keep pv/%s safe: its delete-after period has just ended, and its volume is being deleted. "+
 			"If that has not gone through, running this again stops it", p.Volume)
 	}
-	p.at, p.MayBeGone = at, p.MayBeGone || at == stageDue
+	p.at, p.MayBeGone = at, p.MayBeGone || at == stageDue || p.pv.Annotations[wellknown.AnnMaybeDeleted] != ""
 	if err := p.planPolicy(ctx); err != nil {
 		return err
 	}
@@ -138,9 +154,6 @@ func (p *Plan) finish(ctx context.Context, claim *corev1.PersistentVolumeClaim) 
 	if err != nil {
 		return fmt.Errorf("its policy is still Retain: %w", err)
 	}
-	if err := p.handBack(ctx); err != nil {
-		return fmt.Errorf("the claim still has the annotation %s: %w", wellknown.AnnRestoring, err)
-	}
 	return nil
 }
 
@@ -154,9 +167,16 @@ func (p *Plan) restorePolicy(ctx context.Context, claim, now *corev1.PersistentV
 		return false, errChanged
 	case now.Spec.VolumeName != p.Volume:
 		return false, fmt.Errorf("the claim is bound to pv/%s instead", now.Spec.VolumeName)
+	case p.Retained == "" && isReserved(p.pv) && p.pv.Annotations[wellknown.AnnRetained] != "":
+		return false, errChanged // a cancellation is about to delete the claim
 	case p.pv.Status.Phase != corev1.VolumeBound:
 		return false, nil
-	case !isReserved(p.pv):
+	}
+	// The PV's write comes last, because it removes all that a second run would need.
+	if err := p.handBack(ctx); err != nil {
+		return false, err
+	}
+	if !isReserved(p.pv) {
 		// Another run has done it. A claim's annotation alone must not change a policy, since a tenant can write it.
 		p.Policy = p.pv.Spec.PersistentVolumeReclaimPolicy
 		return true, nil

@@ -91,7 +91,7 @@ func TestThePolicyComesBackOnlyOnceThePVIsBoundToTheRestoresClaim(t *testing.T) 
 	} {
 		t.Run(name, func(t *testing.T) {
 			p, api := mustPlan(t, objects{trashed("old")}, Request{})
-			api.Objects = objects{tc.pv}
+			api.Objects, p.Retained = objects{tc.pv}, tc.pv.Annotations[wellknown.AnnRetained]
 			done, err := p.restorePolicy(t.Context(), holder("a", "old"), tc.now)
 			expectError(t, err, tc.says)
 			var got corev1.PersistentVolumeReclaimPolicy

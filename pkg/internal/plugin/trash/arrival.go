@@ -48,6 +48,9 @@ func Arrival(pv *corev1.PersistentVolume, class *storagev1.StorageClass) mark.Ch
 	return mark.InTrash(pv, time.Now().Add(period).UTC().Format(time.RFC3339))
 }
 
+// unsettled is an annotation that only settle's copy of a PV has.
+const unsettled = "unsettled"
+
 // settle returns a PV as it will be once the sidecar, which may be down, has seen it, and the marks that this adds.
 func settle(ctx context.Context, client kubernetes.Interface, pv *corev1.PersistentVolume) (*corev1.PersistentVolume, mark.Change, error) {
 	if !awaitsSidecar(pv) {
@@ -60,5 +63,6 @@ func settle(ctx context.Context, client kubernetes.Interface, pv *corev1.Persist
 	}
 	settled := marks.AppliedTo(pv)
 	settled.Spec.PersistentVolumeReclaimPolicy = corev1.PersistentVolumeReclaimRetain
+	settled.Annotations[unsettled] = "true"
 	return settled, marks, nil
 }

@@ -37,6 +37,8 @@ type Entry struct {
 	Created   time.Time `json:"created"`
 	Released  time.Time `json:"released,omitzero"`
 	DeleteAt  time.Time `json:"deleteAt,omitzero"`
+	// Unprotected says that the policy is still Delete. Only Outrigger would keep the volume until DeleteAt, and upstream erases it.
+	Unprotected bool `json:"unprotected,omitempty"`
 	// SharesWith are a few of the PVs that have or had the same storage. The trash cannot keep its data apart from theirs.
 	SharesWith []string `json:"sharesWith,omitempty"`
 }
@@ -46,7 +48,7 @@ func Describe(pv *corev1.PersistentVolume) Entry {
 	e := Entry{
 		Volume: pv.Name, Namespace: pv.Spec.ClaimRef.Namespace, Claim: pv.Spec.ClaimRef.Name,
 		Class: translate.ClassOfVolume(pv), Size: pv.Spec.Capacity.Storage().String(), Created: pv.CreationTimestamp.UTC(),
-		DeleteAt: diagnose.DeleteAt(pv),
+		DeleteAt: diagnose.DeleteAt(pv), Unprotected: pv.Annotations[unsettled] != "",
 	}
 	if released := pv.Status.LastPhaseTransitionTime; released != nil {
 		e.Released = released.UTC()

@@ -51,7 +51,9 @@ func TestDoctorFollowsAMigrationThatGoesWrongAndIsMended(t *testing.T) {
 		t.Errorf("doctor wrote: %v", writes)
 	}
 
-	s.Kubectl("replace", "-f", s.write("narrow.yaml", s.Output(s.command("migrate", "--driver", s.DriverName, "-f", old))))
+	narrow := s.write("narrow.yaml", s.Output(s.command("migrate", "--driver", s.DriverName, "-f", old)))
+	s.followDoctor("WideGrant", "again with --driver "+s.DriverName, func(string) { s.Kubectl("apply", "-f", narrow) })
+	s.followDoctor("ClassKeyIgnored", "until Outrigger is the only provisioner", func(string) { s.Kubectl("replace", "-f", narrow) })
 	s.says("doctor "+s.DriverName, fine, "outrigger Outrigger provisioner,attacher", "csi-resizer upstream resizer", "Nothing is wrong")
 	s.Kubectl("delete", "role", "outrigger-controller.v1")
 	s.says("doctor "+s.DriverName, stuck, "lacks create on configmaps", "kept in a Lease", "kubectl outrigger rbac --driver "+s.DriverName)
@@ -74,13 +76,20 @@ func TestAnotherProcessThatProvisionsOrDeletesIsNamedOnce(t *testing.T) {
 				s.WaitBound(second)
 				s.Delete(first, second)
 			}
-			s.StartSidecar("--controllers=provisioner", "--journal=off")
+			rival := s.StartSidecar("--controllers=provisioner", "--journal=off")
 			leader.WaitMetric("outrigger_rival_volumes_total", 2)
 			s.says("status "+s.DriverName, stuck, "controller Rival", "another process "+deed)
 			s.says("doctor "+s.DriverName, stuck, "another process "+deed)
 			if lines := leader.LogLines("another process"); len(lines) != 1 {
 				t.Errorf("the leader logged %q", lines)
 			}
+			s.followDoctor("Rival", "Stop the other sidecar", func(string) {
+				rival.Terminate()
+				// The API server does this after an hour.
+				s.Kubectl("delete", "events", "--all-namespaces",
+					"--field-selector=reason="+wellknown.ReasonRivalDetected+",source="+s.DriverName+"_outrigger")
+			})
+			s.WaitVolumes(map[string]int{"create": 2, "delete": 0}[operation])
 		})
 	}
 }

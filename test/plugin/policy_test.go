@@ -44,24 +44,6 @@ func (s scenario) paste(advice string) {
 	s.Output(s.withPlugin(s.Command("/bin/sh", "-ec", path+"kubectl "+command)))
 }
 
-// advice returns what doctor says to do about a finding.
-func (s scenario) advice(code string) string {
-	s.T.Helper()
-	type checkUp struct {
-		Drivers []struct{ Findings []struct{ Code, Fix string } }
-	}
-	r := s.run("doctor", s.DriverName, "-o", "json")
-	for _, driver := range decode[checkUp](s, r).Drivers {
-		for _, finding := range driver.Findings {
-			if finding.Code == code {
-				return finding.Fix
-			}
-		}
-	}
-	s.T.Fatalf("doctor does not find %s:\n%s%s", code, r.stdout, r.stderr)
-	return ""
-}
-
 // admitted returns a pod as the API server would save it.
 func (s scenario) admitted(pod *corev1.Pod) *corev1.Pod {
 	saved, err := s.Client.CoreV1().Pods(s.Namespace).Create(s.Ctx, pod, metav1.CreateOptions{DryRun: []string{metav1.DryRunAll}})
@@ -141,7 +123,7 @@ func TestThePolicyKeepsTheTrashThroughAHelmUpgradeThatForgetsThePostRenderer(t *
 	before := s.fillAndTrash("before", class)
 
 	s.expectFindings("PolicyMissing")
-	s.paste(s.advice("PolicyMissing"))
+	s.followDoctor("PolicyMissing", "Install the policy", s.paste)
 	s.waitPolicy(account, true)
 	s.expectFindings()
 
@@ -179,8 +161,11 @@ func TestDoctorSaysThatPodsOlderThanThePolicyMustRestartAndDeletingItUndoesIt(t 
 	policy := s.installPolicy(account, manifests)
 
 	s.expectFindings("ClassKeyIgnored", "PolicyNotInEffect")
-	s.paste(s.advice("PolicyNotInEffect"))
-	pod := s.waitOnlyPod("/outrigger-csi-provisioner:")
+	var pod corev1.Pod
+	s.followDoctor("PolicyNotInEffect", "kubectl rollout restart", func(advice string) {
+		s.paste(advice)
+		pod = s.waitOnlyPod("/outrigger-csi-provisioner:")
+	})
 	s.expectFindings()
 
 	s.Kubectl("delete", "-f", policy)

@@ -226,7 +226,7 @@ type Permission struct {
 	Without string
 	// Cached keeps the shared cache of this resource, if the permission is needed and granted.
 	Cached bool
-	// BeyondUpstream says that the manifests of upstream's sidecar may lack it, so that a migration adds it.
+	// BeyondUpstream says that the manifests of upstream's sidecar may lack it. It only marks the rule as new in the docs.
 	BeyondUpstream bool
 	// OrLease marks a rule for a journal's ConfigMap. With the same verbs on the journal's Lease, only WithLease is lost.
 	OrLease bool

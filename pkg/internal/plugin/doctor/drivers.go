@@ -80,26 +80,22 @@ func onlyOne(known []string, fits func(driver string) bool) string {
 	return ""
 }
 
-// driverOf goes by the best evidence about a sidecar's pod that fits exactly one driver.
+// driverOf goes by the best evidence about a sidecar's pod that fits exactly one driver. It would rather not tell than guess,
+// because the advice for a controller that is taken for another driver's is to remove it.
 func (in *Installation) driverOf(s Sidecar, known []string, index *grants.Index) string {
 	w := s.of
 	mentioned, byNodePlugin := mentions(&w.template.Spec), in.mentionsByNodePlugins(w)
-	for _, fits := range []func(driver string) bool{
-		func(driver string) bool { return in.hasLease(driver, w.holds) },
-		func(driver string) bool { return slices.Contains(mentioned, driver) },
-		func(driver string) bool { return s.mayWriteJournal(index, driver) },
-		func(driver string) bool { return in.isInRelease(driver, helmRelease(w.meta)) },
-		func(driver string) bool { return slices.Contains(byNodePlugin, driver) },
-		func(driver string) bool {
-			return in.hasLease(driver, func(l diagnose.Leader) bool { return l.Namespace == w.meta.Namespace })
-		},
-		func(string) bool { return true },
-	} {
-		if driver := onlyOne(known, fits); driver != "" {
-			return driver
-		}
+	byPod := cmp.Or(
+		onlyOne(known, func(driver string) bool { return in.hasLease(driver, w.holds) }),
+		onlyOne(known, func(driver string) bool { return slices.Contains(mentioned, driver) }),
+	)
+	// Two drivers can share an account, a release or an image, so these signs count only if they agree.
+	bySurroundings := []string{
+		onlyOne(known, func(driver string) bool { return s.mayWriteJournal(index, driver) }),
+		onlyOne(known, func(driver string) bool { return in.isInRelease(driver, helmRelease(w.meta)) }),
+		onlyOne(known, func(driver string) bool { return slices.Contains(byNodePlugin, driver) }),
 	}
-	return ""
+	return cmp.Or(byPod, onlyOne(known, func(driver string) bool { return len(known) == 1 || slices.Contains(bySurroundings, driver) }))
 }
 
 func (in *Installation) hasLease(driver string, matches func(diagnose.Leader) bool) bool {

@@ -61,25 +61,41 @@ func (c checkUp) missing(s Sidecar) map[string][]string {
 	for _, name := range s.Roles {
 		spec, _ := roles.All().Named(name)
 		for _, p := range roles.All().Permissions(spec) {
-			loss := p.Without
-			if p.Need == role.Essential {
-				loss = cannotRun(name)
-			}
-			if p.OrLease && c.mayKeepJournalInLease(s, spec) {
-				loss = role.WithLease
-			}
-			if rule := c.lacking(s, p); rule != "" && !slices.Contains(byLoss[loss], rule) {
+			rule, loss := c.lacking(s, p), c.lossOf(s, spec, p)
+			if rule != "" && !slices.Contains(byLoss[loss], rule) {
 				byLoss[loss] = append(byLoss[loss], rule)
 			}
+		}
+		if c.canDoWithout(s, spec) {
+			delete(byLoss, roleIsOff(name))
 		}
 	}
 	return byLoss
 }
 
+// lossOf says what the lack of a permission costs.
+func (c checkUp) lossOf(s Sidecar, spec role.Spec, p role.Permission) string {
+	writesJournal := p.OrLease && p.Verbs != "get"
+	isJournalRequired := s.flag("journal") == "required" && spec.Journal != nil && spec.Journal.Required
+	switch {
+	case p.Need == role.Essential || writesJournal && isJournalRequired:
+		return roleIsOff(spec.Name)
+	case p.OrLease && c.mayKeepJournalInLease(s):
+		return role.WithLease
+	}
+	return p.Without
+}
+
+// canDoWithout reports whether a role has no work, and nobody asked for it by name.
+func (c checkUp) canDoWithout(s Sidecar, spec role.Spec) bool {
+	isNamed := s.isStandIn || slices.Contains(strings.Split(s.flag("controllers"), ","), spec.Name)
+	return spec.NeededIf == role.DriverPublishes && !c.needsAttach() && !isNamed
+}
+
 func (c checkUp) checkMissing(s Sidecar) {
 	byLoss := c.missing(s)
-	fix := fmt.Sprintf("Add those rules, and restart the controller's pods. This adds all that upstream's manifests may lack: "+
-		"kubectl outrigger rbac --driver %s -n %s --service-account %s", c.nameOr("NAME"), s.account.Namespace, s.account.Name)
+	fix := fmt.Sprintf("Add those rules. A role that is off then starts by itself; for any other rule, restart the controller's pods. "+
+		"This adds all that Outrigger uses: kubectl outrigger rbac --driver %s -n %s --service-account %s", c.nameOr("NAME"), s.account.Namespace, s.account.Name)
 	if !slices.Equal(s.Roles, roles.All().Names(role.IsDefault)) {
 		fix += " --controllers=all"
 	}
@@ -90,13 +106,10 @@ func (c checkUp) checkMissing(s Sidecar) {
 	}
 }
 
-func cannotRun(role string) string { return "the " + role + " cannot run" }
+func roleIsOff(role string) string { return "the " + role + " is off" }
 
 // mayKeepJournalInLease reports whether a sidecar falls back on a Lease where it lacks a journal's ConfigMap.
-func (c checkUp) mayKeepJournalInLease(s Sidecar, spec role.Spec) bool {
-	if s.flag("journal") == "required" && spec.Journal != nil && spec.Journal.Required {
-		return false
-	}
+func (c checkUp) mayKeepJournalInLease(s Sidecar) bool {
 	action := grants.Action{Group: coordinationv1.GroupName, Resource: "leases"}
 	return !slices.ContainsFunc([]string{"get", "create", "update"}, func(verb string) bool {
 		action.Verb = verb
@@ -129,7 +142,7 @@ func (c checkUp) lacking(s Sidecar, p role.Permission) string {
 	}
 	verbs := slices.DeleteFunc(strings.Fields(p.Verbs), func(verb string) bool {
 		action.Verb = verb
-		return c.grants.Allows(s.account, namespace, action)
+		return c.mayDo(s, namespace, action)
 	})
 	if len(verbs) == 0 {
 		return ""
@@ -139,6 +152,15 @@ func (c checkUp) lacking(s Sidecar, p role.Permission) string {
 		text += " in " + namespace
 	}
 	return text
+}
+
+// mayDo counts get and update as patch, as the sidecar does. It reads the object itself, also to write its status.
+func (c checkUp) mayDo(s Sidecar, namespace string, action grants.Action) bool {
+	allows := func(a grants.Action) bool { return c.grants.Allows(s.account, namespace, a) }
+	get, update := action, action
+	get.Resource, _, _ = strings.Cut(action.Resource, "/")
+	get.Verb, update.Verb = "get", "update"
+	return allows(action) || action.Verb == "patch" && allows(get) && allows(update)
 }
 
 // needsAttach goes by Kubernetes' own rule, under which a driver without a CSIDriver does.

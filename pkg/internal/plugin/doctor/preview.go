@@ -93,9 +93,9 @@ func (c checkUp) checkStart(s Sidecar) {
 	}
 	byLoss := c.missing(s)
 	for _, name := range s.Roles {
-		if rules := byLoss[cannotRun(name)]; len(rules) > 0 {
+		if rules := byLoss[roleIsOff(name)]; len(rules) > 0 {
 			c.find("MissingPermission",
-				fmt.Sprintf("The %s of %s would not run: the service account %s lacks %s.",
+				fmt.Sprintf("The %s of %s would be off: the service account %s lacks %s.",
 					name, s.Workload, s.account.Name, strings.Join(rules, " and ")),
 				"Add those rules to its roles, or put the driver's RBAC into the input.")
 		}

@@ -95,7 +95,8 @@ func (c checkUp) canDoWithout(s Sidecar, spec role.Spec) bool {
 func (c checkUp) checkMissing(s Sidecar) {
 	byLoss := c.missing(s)
 	fix := fmt.Sprintf("Add those rules. A role that is off then starts by itself; for any other rule, restart the controller's pods. "+
-		"This adds all that Outrigger uses: kubectl outrigger rbac --driver %s -n %s --service-account %s", c.nameOr("NAME"), s.account.Namespace, s.account.Name)
+		"This adds all that Outrigger uses: kubectl outrigger rbac --driver %s -n %s --service-account %s",
+		c.nameOr("NAME"), s.account.Namespace, s.account.Name)
 	if !slices.Equal(s.Roles, roles.All().Names(role.IsDefault)) {
 		fix += " --controllers=all"
 	}

@@ -94,7 +94,20 @@ func (in snapshotSelection) entries() []snapshottrash.Entry {
 func printSnapshots(p *page, entries []snapshottrash.Entry) {
 	p.row("NAMESPACE", "SNAPSHOT", "CONTENT", "SIZE", "TAKEN", "KEPT UNTIL")
 	for _, e := range entries {
-		p.row(e.Namespace, e.Snapshot, e.Content, e.Size, timestamp(e.Taken), timestamp(e.DeleteAt))
+		p.row(e.Namespace, e.Snapshot, e.Content, e.Size, timestamp(e.Taken), keptUntil(e))
+	}
+}
+
+func keptUntil(e snapshottrash.Entry) string {
+	switch e.State {
+	case snapshottrash.Due:
+		return "(waits for the sidecar)"
+	case snapshottrash.Deleting:
+		return "(being deleted)"
+	case snapshottrash.Restoring:
+		return "(restore not finished)"
+	default:
+		return timestamp(e.DeleteAt)
 	}
 }
 
@@ -130,6 +143,21 @@ func (in snapshotSelection) extend(cmd *cobra.Command, by time.Duration) error {
 	return err
 }
 
+// narrowPurge keeps a script from destroying what its `trash list -o json` does not show.
+func narrowPurge(cmd *cobra.Command, in selection, yes, onlySnapshots bool) (selection, error) {
+	switch {
+	case onlySnapshots && !in.isAll && len(in.pvs) > 0:
+		return in, errors.New("--snapshots purges no volume; leave it out, or pass --all")
+	case onlySnapshots:
+		in.pvs = nil
+	case in.isAll && yes && len(in.snapshots.contents) > 0:
+		tell(cmd, fmt.Sprintf("Snapshots left in the trash: %d. `trash list --snapshots` shows them. "+
+			"To delete their data too, run this again with --snapshots.", len(in.snapshots.contents)))
+		in.snapshots.contents = nil
+	}
+	return in, nil
+}
+
 func (s *session) purgeSnapshots(cmd *cobra.Command, in snapshotSelection, until time.Time) error {
 	purged, failed := in.apply(cmd, snapshottrash.Purge)
 	for _, c := range purged {
@@ -162,11 +190,26 @@ func (o *restoreOptions) runWithSnapshots(cmd *cobra.Command, args []string) err
 	}
 	err := o.run(cmd, args)
 	isWellFormed := len(args) == 0 && o.name == ""
-	wasDeclined := err != nil && o.replace && !o.yes
-	if !o.all || !isWellFormed || o.cancel || wasDeclined {
+	if !o.all || !isWellFormed || o.cancel {
 		return err
 	}
+	if mayBeDeclined := err != nil && o.replace && !o.yes && !o.dryRun; mayBeDeclined {
+		return errors.Join(err, o.sayOfSkippedSnapshots(cmd))
+	}
 	return errors.Join(err, o.restoreAllSnapshots(cmd))
+}
+
+func (o *restoreOptions) sayOfSkippedSnapshots(cmd *cobra.Command) error {
+	trash, namespace, err := o.snapshotTrash()
+	if err != nil {
+		return err
+	}
+	targets, err := trash.Targets(cmd.Context(), namespace)
+	if len(targets) > 0 {
+		tell(cmd, fmt.Sprintf("Snapshots left in the trash: %d. To restore them, and the claims whose names are free: "+
+			"kubectl outrigger restore --all -n %s", len(targets), namespace))
+	}
+	return unlessForbidden(cmd, err)
 }
 
 func (o *restoreOptions) restoreOneSnapshot(cmd *cobra.Command, target snapshottrash.Target) error {
@@ -244,6 +287,8 @@ func (o *restoreOptions) printSnapshot(p *page, r snapshottrash.Result) {
 	switch {
 	case o.dryRun:
 		p.row(name + " would be restored.")
+	case r.Ready && (r.DeletionHadBegun || r.WasNeverReady):
+		p.row(name + " is restored, but its data is not certain.")
 	case r.Ready:
 		p.row(name + " is restored, and ready to use.")
 	default:
@@ -252,6 +297,9 @@ func (o *restoreOptions) printSnapshot(p *page, r snapshottrash.Result) {
 	}
 	if r.DeletionHadBegun {
 		p.row("  Its deletion was due, and the driver may have carried it out. Check the data before you rely on it.")
+	}
+	if r.WasNeverReady {
+		p.row("  It was deleted before it was ready, and not every driver tells whether it was finished. Check the data before you rely on it.")
 	}
 	if r.Policy == "Retain" {
 		p.row("  Its policy stays Retain.")

@@ -137,6 +137,7 @@ type selection struct {
 	takes     trash.Takes
 	pvs       []*corev1.PersistentVolume
 	snapshots snapshotSelection
+	isAll     bool
 }
 
 // apply changes each PV that it can, and returns those.
@@ -181,7 +182,7 @@ func (s *session) selectTrash(cmd *cobra.Command, args []string, all bool, takes
 	if err != nil {
 		return selection{}, err
 	}
-	in := selection{client: client, takes: takes}
+	in := selection{client: client, takes: takes, isAll: all}
 	if isSnapshot {
 		in.snapshots, err = s.oneSnapshot(cmd, snapshot)
 		return in, err
@@ -232,9 +233,13 @@ func (s *session) trashExtendCommand() *cobra.Command {
 }
 
 func (s *session) trashPurgeCommand() *cobra.Command {
-	var yes bool
+	var yes, onlySnapshots bool
 	var timeout time.Duration
 	cmd := s.trashEditCommand("purge", "Delete a volume or snapshot now", cluster.IsTrashed, func(cmd *cobra.Command, in selection) error {
+		in, err := narrowPurge(cmd, in, yes, onlySnapshots)
+		if err != nil {
+			return err
+		}
 		index, err := survey.Places(cmd.Context(), in.client)
 		if err != nil {
 			return err
@@ -257,6 +262,7 @@ As at its deadline, Outrigger keeps it if another PV needs its storage, or may d
 
 The exit code is 0 if all is deleted, 2 if a volume is kept, 3 if a deletion still waits, and 1 on an error.`
 	cmd.Flags().BoolVarP(&yes, "yes", "y", false, "Do not ask")
+	cmd.Flags().BoolVar(&onlySnapshots, "snapshots", false, "Purge only snapshots. Without it, --all --yes purges only volumes")
 	cmd.Flags().DurationVar(&timeout, "timeout", 30*time.Second, "How long to wait for the deletion")
 	return cmd
 }

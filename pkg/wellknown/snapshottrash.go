@@ -6,7 +6,7 @@ const (
 	// LabelClassDeleteAfter, on a content, is its class's last value. It counts once that class or its key is gone.
 	// It is a label, because snapshot-controller's writes can erase annotations.
 	LabelClassDeleteAfter = AnnClassDeleteAfter
-	// AnnRestoredFrom, on a content that the plugin made, is what was deleted, as "namespace/snapshot,content".
+	// AnnRestoredFrom, on a content that the plugin made, says in JSON what it replaces, and whether the data is in doubt.
 	AnnRestoredFrom = Prefix + "restored-from"
 
 	// ReasonSnapshotTrashed says that a deleted snapshot is kept until a deadline.

@@ -112,12 +112,20 @@ func TestADeletedSnapshotComesBackWithItsDataAndItsPeriod(t *testing.T) {
 				a.Delete(snapshot)
 				a.Until("the content's deletion", func() bool { return !a.Get(c) || stopped && c.DeletionTimestamp != nil })
 			}
+			// Only the driver can tell that a deleted content's snapshot is still there.
+			restore := func(line, name string) {
+				if stopped {
+					a.once(line+" --timeout=5s", waiting, name, "is not ready yet", "the driver may have carried it out")
+				} else {
+					a.once(line, fine, name, "is restored, and ready")
+				}
+			}
 			remove(alone, aloneContent)
 			a.once("restore volumesnapshot/alone --dry-run", fine, "would be restored")
-			a.once("restore volumesnapshot/alone", fine, "is restored, and ready")
+			restore("restore volumesnapshot/alone", "volumesnapshot/alone")
 			a.Delete(a.claim, a.class)
 			remove(together, togetherContent)
-			a.once("restore --all", fine, "volumesnapshot/together", "is restored, and ready")
+			restore("restore --all", "volumesnapshot/together")
 			if stopped {
 				a.sidecar.Start()
 			}
@@ -129,7 +137,8 @@ func TestADeletedSnapshotComesBackWithItsDataAndItsPeriod(t *testing.T) {
 			a.Delete(again)
 			a.WaitGone(again)
 			a.once("trash list", fine, "SNAPSHOT", "together")
-			a.once("trash purge --all --yes", fine, "volumesnapshot/together is deleted")
+			a.once("trash purge --all --yes", fine, "Snapshots left in the trash: 1")
+			a.once("trash purge --all --yes --snapshots", fine, "volumesnapshot/together is deleted")
 			a.once("restore volumesnapshot/together", failed, "is gone")
 			a.expectContents(1)
 		})
@@ -211,7 +220,7 @@ func TestASnapshotsRestoreCanBeRunAgainAfterAnyWrite(t *testing.T) {
 	a := newAlbum(t, "1h")
 	api, through := a.proxied()
 	isRealWrite := func(r proxy.Request) bool { return r.IsWrite() && !r.Query.Has("dryRun") }
-	const writes = 6
+	const writes = 7
 	for skip := range writes {
 		name := fmt.Sprint("day-", skip)
 		a.trash(name)
@@ -243,7 +252,44 @@ func TestASnapshotsRestoreAndItsDeadlineExcludeEachOther(t *testing.T) {
 	deleting := a.Driver.Inject(testdriver.Fault{Method: testdriver.DeleteSnapshot, Hang: true})
 	a.Annotate(copied, wellknown.AnnDeleteAt, longAgo)
 	a.WaitHit(deleting)
-	a.once("restore volumesnapshot/late", failed, "its deletion has begun")
+	a.once("trash list", fine, "late", "(being deleted)")
+	a.once("restore volumesnapshot/late --timeout=5s", waiting, "is not ready yet", "the driver may have carried it out")
 	deleting.Remove()
-	a.expectContents(2)
+	a.WaitEvent(&snapshotv1.VolumeSnapshot{ObjectMeta: a.Meta("late")}, wellknown.ReasonSnapshotCheckFailed, "")
+}
+
+func TestAnUnfinishedRestoreThatIsDeletedGoesBackToTheTrash(t *testing.T) {
+	a := newAlbum(t, "1h")
+	api, through := a.proxied()
+	a.trash("monday")
+	isLastWrite := func(r proxy.Request) bool {
+		return r.IsWrite() && !r.Query.Has("dryRun") && r.Resource == "volumesnapshots"
+	}
+	api.Inject(proxy.Fault{Match: isLastWrite, Status: http.StatusBadGateway})
+	a.once("restore volumesnapshot/monday "+through, failed, "run it again")
+	type entry struct{ Content, State string }
+	listed := decode[[]entry](a.scenario, a.once("trash list --snapshots -o json", fine))
+	if len(listed) != 1 || listed[0].State != "restoring" {
+		t.Fatalf("the list is %v", listed)
+	}
+	made := &snapshotv1.VolumeSnapshotContent{ObjectMeta: metav1.ObjectMeta{Name: listed[0].Content}}
+	a.Delete(made)
+	a.WaitGone(made)
+	a.once("restore volumesnapshot/monday", fine, "is restored, and ready")
+	a.expectData("monday")
+	a.expectContents(1)
+}
+
+func TestARestoreOfAllThatIsDeclinedNamesTheSnapshotsThatItLeaves(t *testing.T) {
+	a := newAlbum(t, "1h")
+	a.trash("monday")
+	kept := a.Class("kept", func(c *storagev1.StorageClass) { c.Parameters[wellknown.ClassDeleteAfter] = "1h" })
+	claim := a.Claim("taken", kept)
+	pv := a.WaitBound(claim)
+	a.Delete(claim)
+	a.WaitFor(pv, "to be in the trash", func() bool { return pv.Annotations[wellknown.AnnDeleteAt] != "" })
+	a.WaitBound(a.Claim("taken", kept))
+	said := a.once("restore --all --replace", failed, "nothing was changed", "Snapshots left in the trash: 1").stderr
+	hint, _, _ := strings.Cut(hintIn(said), "\n")
+	a.once(hint, failed, "volumesnapshot/monday", "is restored, and ready")
 }

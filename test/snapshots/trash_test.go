@@ -139,6 +139,19 @@ func TestAContentThatCannotBeCopiedIsHeldAndSaysSo(t *testing.T) {
 	b.expectClean(copied)
 }
 
+func TestAClassCacheThatLagsDoesNotKeepASnapshotFromTheTrash(t *testing.T) {
+	b := newTrashBed(t, "0", allCalls)
+	snapshot, c := b.taken("monday")
+	b.WaitFor(c, "to note its period", func() bool { return c.Labels[wellknown.LabelClassDeleteAfter] != "" })
+	resume := b.api.PauseWatch("volumesnapshotclasses")
+	b.Annotate(b.class, wellknown.ClassDeleteAfter, "7d")
+	lists := len(b.api.Requests("list", "volumesnapshotclasses"))
+	b.Delete(snapshot)
+	b.Until("its check", func() bool { return len(b.api.Requests("list", "volumesnapshotclasses")) > lists || !b.Get(c) })
+	resume()
+	b.waitTrashed(c)
+}
+
 func TestAMistypedPeriodKeepsTheSnapshot(t *testing.T) {
 	b := newTrashBed(t, "7 days", allCalls, noRetry, noMax)
 	first, firstContent := b.taken("monday")

@@ -86,7 +86,7 @@ func (Snapshot) Clear() Change {
 // TrashName is the name of the copy that keeps a deleted content's snapshot.
 func TrashName(content types.UID) string { return "trash-" + string(content) }
 
-// ImportOf returns a pre-provisioned content for the snapshot in another's status. It has the policy Retain,
+// ImportOf returns a pre-provisioned content for the snapshot in another's status, or else its spec. It has the policy Retain,
 // the other's Secret, node and period, and none of the marks that belong to that object.
 func ImportOf(from *snapshotv1.VolumeSnapshotContent, name string) *snapshotv1.VolumeSnapshotContent {
 	c := &snapshotv1.VolumeSnapshotContent{
@@ -95,7 +95,9 @@ func ImportOf(from *snapshotv1.VolumeSnapshotContent, name string) *snapshotv1.V
 		Spec:       *from.Spec.DeepCopy(),
 	}
 	c.Spec.DeletionPolicy = snapshotv1.VolumeSnapshotContentRetain
-	c.Spec.Source = snapshotv1.VolumeSnapshotContentSource{SnapshotHandle: from.Status.SnapshotHandle}
+	if from.Status != nil && from.Status.SnapshotHandle != nil {
+		c.Spec.Source = snapshotv1.VolumeSnapshotContentSource{SnapshotHandle: from.Status.SnapshotHandle}
+	}
 	c.Spec.VolumeSnapshotRef.ResourceVersion = ""
 	// Other labels stay behind, since backup tools find the contents to delete by theirs.
 	for _, key := range []string{wellknown.LabelSnapshotNode, wellknown.LabelClassDeleteAfter} {

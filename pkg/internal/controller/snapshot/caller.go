@@ -147,13 +147,14 @@ func (cl *caller) unnamedSnapshots(ctx context.Context, c *content) (handles []s
 
 // find asks the driver for a content's snapshot by its handle.
 func (cl *caller) find(ctx context.Context, c *content) (snapshot, error) {
-	secret, changes, err := cl.lookupSecret(ctx, c)
+	hasClass := c.class != "" && !cl.hasOutlivedClass(ctx, c)
+	secret, changes, err := cl.lookupSecret(ctx, c, hasClass)
 	if err != nil {
 		return snapshot{}, err
 	}
 	prepared, release, err := cl.prepare(ctx, c, driver.OpSnapshot, secret)
 	// Without a class, the Secret is the one for deleting, and a lookup may do without.
-	if c.class == "" && (apierrors.IsNotFound(err) || apierrors.IsForbidden(err)) {
+	if !hasClass && (apierrors.IsNotFound(err) || apierrors.IsForbidden(err)) {
 		changes = cl.env.Cluster.Secrets.Changed(secret, nil)
 		prepared, release, err = cl.prepare(ctx, c, driver.OpSnapshot, nil)
 	}
@@ -168,9 +169,18 @@ func (cl *caller) find(ctx context.Context, c *content) (snapshot, error) {
 	return found, nil
 }
 
+// hasOutlivedClass is for a content that the plugin restored, which must not wait for a class that was deleted since.
+func (cl *caller) hasOutlivedClass(ctx context.Context, c *content) bool {
+	if !c.has(wellknown.AnnRestoredFrom) {
+		return false
+	}
+	_, err := cl.kind.getClass(ctx, c.class)
+	return apierrors.IsNotFound(err)
+}
+
 // lookupSecret also returns the poll for a change of the class that names it.
-func (cl *caller) lookupSecret(ctx context.Context, c *content) (*corev1.SecretReference, []queue.Poll, error) {
-	if c.class == "" {
+func (cl *caller) lookupSecret(ctx context.Context, c *content, hasClass bool) (*corev1.SecretReference, []queue.Poll, error) {
+	if !hasClass {
 		return c.secret(), nil, nil
 	}
 	class, classChanged, err := cl.readClass(ctx, c)

@@ -9,6 +9,7 @@ import (
 	"slices"
 	"time"
 
+	"golang.org/x/sync/errgroup"
 	"google.golang.org/grpc/codes"
 	"k8s.io/klog/v2"
 
@@ -79,7 +80,10 @@ func (d *deleter) delete(ctx context.Context, c *content) error {
 // confirm repeats every check on data that is known to be current.
 func (d *deleter) confirm(ctx context.Context, c *content) (found others, err error) {
 	since := inuse.CheckedSince(d.due(c.Name))
-	if err := d.checks.waitCurrent(ctx, c, since); err != nil {
+	var caches errgroup.Group
+	caches.Go(func() error { return d.checks.waitCurrent(ctx, c, since) })
+	caches.Go(func() error { return inuse.ExplainStale("snapshot", d.kind.classes.WaitCurrent(ctx, since)) })
+	if err := caches.Wait(); err != nil {
 		return found, err
 	}
 	judged := d.checks.standings(c)
@@ -105,7 +109,7 @@ func (d *deleter) confirm(ctx context.Context, c *content) (found others, err er
 		return found, changed()
 	}
 	// Last of all, since the requests and waits above can take seconds.
-	if !maps.Equal(judged, d.checks.standings(c)) {
+	if !maps.Equal(judged, d.checks.standings(c)) || d.checks.isOwedTime(live) {
 		return found, changed()
 	}
 	*c = *live

@@ -29,6 +29,11 @@ func (k *kind) periodOf(ctx context.Context, c *content) (time.Duration, error) 
 			return 0, fmt.Errorf("cannot read VolumeSnapshotClass %s: %w", c.class, err)
 		}
 	}
+	return periodWith(c, its)
+}
+
+// periodWith takes a class that is nil if it is gone.
+func periodWith(c *content, its *class) (time.Duration, error) {
 	period, err := translate.SnapshotPeriod(&c.ObjectMeta, its)
 	if err != nil {
 		return 0, queue.Retryf("snapshot %s is kept, because its period is not clear: %w", c.target().handle, err).
@@ -36,6 +41,20 @@ func (k *kind) periodOf(ctx context.Context, c *content) (time.Duration, error) 
 				c.Name + " " + wellknown.AnnDeleteAfter + "=7d`")
 	}
 	return period, nil
+}
+
+// skipsTrash says that no period counts for a content.
+func (ch *checker) skipsTrash(c *content) bool {
+	return c.names.isGroup || c.trash().Stage == mark.Expired || ch.groupOf(c) != nil
+}
+
+// isOwedTime makes no request, so the cache of classes must be current.
+func (ch *checker) isOwedTime(c *content) bool {
+	if ch.skipsTrash(c) {
+		return false
+	}
+	period, err := periodWith(c, ch.kind.classes.Get(c.class))
+	return c.trash().Stage == mark.Trashed || period > 0 || err != nil
 }
 
 // isBoundForTrash says that a content is due, and has its time in the trash before it.

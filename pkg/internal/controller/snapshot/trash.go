@@ -40,7 +40,7 @@ func singleContents() cluster.Custom {
 // names the snapshot, since that may go before the deadline.
 func (t *trash) deleteOrKeep(ctx context.Context, c *content) error {
 	marks := c.trash()
-	if c.names.isGroup || marks.Stage == mark.Expired || t.progress.notes.Get(c.UID).deleted || t.deleter.checks.groupOf(c) != nil {
+	if t.deleter.checks.skipsTrash(c) || t.progress.notes.Get(c.UID).deleted {
 		return t.deleter.delete(ctx, c)
 	}
 	if marks.Stage != mark.Trashed {
@@ -167,6 +167,11 @@ func (t *trash) release(ctx context.Context, c *content) error {
 		return fmt.Errorf("cannot read the content's copy: %w", err)
 	case copied == nil:
 		return t.deleter.keepAloud(ctx, c, "its content was deleted from the trash with the policy Retain")
+	case copied.trash().Stage == mark.Unfinished:
+		if err := t.kind.store().PatchStatus(ctx, copied, &c.stored, nil); err != nil {
+			return ofCopy(err)
+		}
+		fallthrough
 	case copied.trash().Stage == mark.Trashed:
 		if err := t.write(ctx, copied, copied.trash().Keep()); err != nil {
 			return ofCopy(err)

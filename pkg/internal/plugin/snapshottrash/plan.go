@@ -6,7 +6,6 @@ import (
 	"crypto/sha256"
 	"fmt"
 	"slices"
-	"strings"
 
 	snapshotv1 "github.com/kubernetes-csi/external-snapshotter/client/v8/apis/volumesnapshot/v1"
 	corev1 "k8s.io/api/core/v1"
@@ -17,7 +16,6 @@ import (
 
 	"github.com/csi-outrigger/outrigger/pkg/internal/mark"
 	"github.com/csi-outrigger/outrigger/pkg/internal/plugin/survey"
-	"github.com/csi-outrigger/outrigger/pkg/internal/translate"
 	"github.com/csi-outrigger/outrigger/pkg/wellknown"
 )
 
@@ -35,86 +33,75 @@ type plan struct {
 	// made is the new content. It has no UID until it is created.
 	made            *Content
 	namespace, name string
+	// isBeingDeleted says that the deletion of some content of the snapshot is due.
+	isBeingDeleted bool
 }
 
-// originOf is the deleted VolumeSnapshot for which a restore made a content, as "namespace/name", and the content that it replaced.
-func originOf(c *Content) (snapshot, content string) {
-	snapshot, content, _ = strings.Cut(c.Annotations[wellknown.AnnRestoredFrom], ",")
-	return snapshot, content
-}
-
-// isUnfinished says that a restore made it, and no VolumeSnapshot has taken it yet.
-func isUnfinished(c *Content) bool {
-	origin, _ := originOf(c)
-	return origin != "" && c.Spec.VolumeSnapshotRef.UID == "" && c.DeletionTimestamp == nil
-}
-
-func (t Target) wasRestoredAs(c *Content) bool {
-	snapshot, content := originOf(c)
-	return snapshot != "" && (content == t.Content || t.Content == "" && snapshot == t.Namespace+"/"+t.Snapshot)
-}
-
-// isOnItsWayOut says that a content is to be replaced. A plain retained one stays, since a backup tool may go by it.
-func isOnItsWayOut(c *Content) bool {
-	return marksOf(c).Stage != mark.Unmarked || c.DeletionTimestamp != nil || deletes(c)
-}
-
-// mayBeDeleted says that the driver may have been asked to delete its snapshot.
-func mayBeDeleted(c *Content) bool {
-	stage := marksOf(c).Stage
-	period, err := translate.SnapshotPeriod(&c.ObjectMeta, nil)
-	isOwedTime := stage == mark.Trashed || stage != mark.Expired && (period > 0 || err != nil)
-	return c.DeletionTimestamp != nil && deletes(c) && !isOwedTime
-}
-
-// snapshot returns nil for one that does not exist, or is being deleted. A content's reference can hold any text.
-func (t Trash) snapshot(ctx context.Context, namespace, name string) (*snapshotv1.VolumeSnapshot, error) {
+// anySnapshot returns nil for one that does not exist. A content's reference can hold any text.
+func (t Trash) anySnapshot(ctx context.Context, namespace, name string) (*snapshotv1.VolumeSnapshot, error) {
 	if len(validation.IsDNS1123Label(namespace))+len(validation.IsDNS1123Subdomain(name)) > 0 {
 		return nil, nil
 	}
-	found, err := survey.Find(ctx, t.Client.VolumeSnapshots(namespace).Get, name)
+	return survey.Find(ctx, t.Client.VolumeSnapshots(namespace).Get, name)
+}
+
+// snapshot also returns nil for one that is being deleted.
+func (t Trash) snapshot(ctx context.Context, namespace, name string) (*snapshotv1.VolumeSnapshot, error) {
+	found, err := t.anySnapshot(ctx, namespace, name)
 	if found == nil || found.DeletionTimestamp != nil {
 		return nil, err
 	}
 	return found, nil
 }
 
-// candidates sorts the contents that a target means. Deleted has one for each snapshot.
+// concerned returns the contents that a target means or was restored as, and those that their unfinished restores replace.
+func (t Target) concerned(all []*Content) []*Content {
+	isNamed := func(c *Content) bool { return t.means(c) || t.wasRestoredAs(c) }
+	unfinished := slices.DeleteFunc(slices.Clone(all), func(c *Content) bool { return !isNamed(c) || !isUnfinished(c) })
+	return slices.DeleteFunc(slices.Clone(all), func(c *Content) bool { return !isNamed(c) && replacementOf(c, unfinished) == nil })
+}
+
+// candidates sorts the contents that concern a target. Deleted has one for each snapshot.
 type candidates struct{ deleted, restored, live []*Content }
 
-func (t Trash) candidates(ctx context.Context, target Target) (found candidates, _ error) {
-	all, err := t.all(ctx)
-	if err != nil {
-		return found, err
-	}
-	for _, c := range slices.DeleteFunc(all, func(c *Content) bool { return !target.means(c) && !target.wasRestoredAs(c) }) {
+func (t Trash) candidates(ctx context.Context, target Target, all []*Content) (found candidates, _ error) {
+	for _, c := range target.concerned(all) {
 		ref := c.Spec.VolumeSnapshotRef
 		its, err := t.snapshot(ctx, ref.Namespace, ref.Name)
 		if err != nil {
 			return found, err
 		}
 		isLive := its != nil && its.UID == ref.UID
-		wasBound := ref.UID != "" || marksOf(c).Stage != mark.Unmarked
+		isMarked := marksOf(c).Stage != mark.Unmarked
+		awaitsBinding := ref.UID == "" && !isMarked && c.DeletionTimestamp == nil
 		switch {
 		case isUnfinished(c), isLive && target.wasRestoredAs(c):
 			found.restored = append(found.restored, c)
-		case isLive, !wasBound:
+		case isLive, awaitsBinding:
 			found.live = append(found.live, c)
-		case statusOf(c).SnapshotHandle != nil:
+		case statusOf(c).SnapshotHandle != nil, isMarked: // a copy may have its handle only in its spec
 			found.addDeleted(c)
 		}
 	}
 	return found, nil
 }
 
-// addDeleted prefers a content in the trash to others of the same snapshot.
+// addDeleted prefers a content in the trash to others of the same snapshot, and then one with a status.
 func (found *candidates) addDeleted(c *Content) {
 	i := slices.IndexFunc(found.deleted, func(other *Content) bool { return isSameSnapshot(c, other) })
 	if i < 0 {
 		found.deleted = append(found.deleted, c)
-	} else if isTrashed(c) && !isTrashed(found.deleted[i]) {
+	} else if other := found.deleted[i]; isTrashed(c) && !isTrashed(other) || statusOf(other).SnapshotHandle == nil {
 		found.deleted[i] = c
 	}
+}
+
+// replacementOf returns the one of the restored contents that was made in place of an old one, or nil.
+func replacementOf(old *Content, restored []*Content) *Content {
+	if i := slices.IndexFunc(restored, func(c *Content) bool { return originOf(c).is(old) }); i >= 0 {
+		return restored[i]
+	}
+	return nil
 }
 
 // sameAs returns one of the others that has a content's snapshot, or nil.
@@ -135,10 +122,8 @@ func (found candidates) choose(req Request) (old, made *Content, _ error) {
 	switch deleted := slices.DeleteFunc(slices.Clone(found.deleted), isDone); {
 	case len(deleted) > 1:
 		return nil, nil, ambiguous(req.Target, deleted)
-	case len(deleted) == 1 && marksOf(deleted[0]).Stage == mark.Expired && mayBeDeleted(deleted[0]):
-		return nil, nil, fmt.Errorf("%s cannot be restored: its time in the trash is over, and its deletion has begun", req.Target)
 	case len(deleted) == 1:
-		return deleted[0], sameAs(deleted[0], found.restored), nil
+		return deleted[0], replacementOf(deleted[0], found.restored), nil
 	case len(found.restored) > 0:
 		return nil, found.restored[0], nil
 	case len(found.live) > 0:
@@ -149,7 +134,11 @@ func (found candidates) choose(req Request) (old, made *Content, _ error) {
 }
 
 func (t Trash) plan(ctx context.Context, req Request) (*plan, error) {
-	found, err := t.candidates(ctx, req.Target)
+	all, err := t.all(ctx)
+	if err != nil {
+		return nil, err
+	}
+	found, err := t.candidates(ctx, req.Target, all)
 	if err != nil {
 		return nil, err
 	}
@@ -157,10 +146,19 @@ func (t Trash) plan(ctx context.Context, req Request) (*plan, error) {
 	if p.old, p.made, err = found.choose(req); err != nil {
 		return nil, err
 	}
+	if p.old != nil {
+		if err := t.checkNotInGroup(ctx, p.old); err != nil {
+			return nil, err
+		}
+		p.isBeingDeleted = slices.ContainsFunc(all, func(c *Content) bool { return isSameSnapshot(c, p.old) && mayBeDeleted(c) })
+	}
 	ref := cmp.Or(p.made, p.old).Spec.VolumeSnapshotRef
+	if p.made == nil && req.Target.Content == "" {
+		ref.Namespace, ref.Name = req.Target.Namespace, req.Target.Snapshot
+	}
 	p.namespace, p.name = cmp.Or(req.Namespace, ref.Namespace), cmp.Or(req.Name, ref.Name)
 	if p.made == nil {
-		if p.made, err = t.newContent(ctx, p); err != nil {
+		if p.made, err = t.newContent(ctx, p, all); err != nil {
 			return nil, err
 		}
 	} else if ref.UID != "" && (p.namespace != ref.Namespace || p.name != ref.Name) {
@@ -169,12 +167,42 @@ func (t Trash) plan(ctx context.Context, req Request) (*plan, error) {
 	return p, t.check(ctx, p)
 }
 
-// newContent gives two runs that race the same name.
-func (t Trash) newContent(ctx context.Context, p *plan) (*Content, error) {
-	ref := p.old.Spec.VolumeSnapshotRef
-	sum := sha256.Sum256(fmt.Appendf(nil, "%q", []string{p.old.Spec.Driver, handleOf(p.old), string(ref.UID), p.namespace, p.name}))
-	c := mark.ImportOf(p.old, fmt.Sprintf("restored-%x", sum[:16]))
-	c.Annotations[wellknown.AnnRestoredFrom] = ref.Namespace + "/" + ref.Name + "," + p.old.Name
+// checkNotInGroup fails for a member whose deletion snapshot-controller refuses. Its group still needs the content.
+func (t Trash) checkNotInGroup(ctx context.Context, old *Content) error {
+	ref := old.Spec.VolumeSnapshotRef
+	its, err := t.anySnapshot(ctx, ref.Namespace, ref.Name)
+	if its == nil || its.UID != ref.UID || its.Status == nil || its.Status.VolumeGroupSnapshotName == nil || old.DeletionTimestamp != nil {
+		return err
+	}
+	return fmt.Errorf("volumesnapshot/%s in %s cannot be restored: it is a member of volumegroupsnapshot/%s, "+
+		"and stays Terminating, with its data, until that is deleted", ref.Name, ref.Namespace, *its.Status.VolumeGroupSnapshotName)
+}
+
+// freeName is the same for two runs that race. It passes over what earlier restores have left.
+func (p *plan) freeName(all []*Content) string {
+	for try := 0; ; try++ {
+		key := []string{p.old.Spec.Driver, handleOf(p.old), string(p.old.Spec.VolumeSnapshotRef.UID), p.namespace, p.name}
+		sum := sha256.Sum256(fmt.Appendf(nil, "%q %d", key, try))
+		name := fmt.Sprintf("restored-%x", sum[:16])
+		if !slices.ContainsFunc(all, func(c *Content) bool { return c.Name == name }) {
+			return name
+		}
+	}
+}
+
+func (t Trash) newContent(ctx context.Context, p *plan, all []*Content) (*Content, error) {
+	ref, status := p.old.Spec.VolumeSnapshotRef, statusOf(p.old)
+	c := mark.ImportOf(p.old, p.freeName(all))
+	from := origin{
+		Snapshot: ref.Namespace + "/" + ref.Name, Content: p.old.Name, UID: p.old.UID, For: destination(c.Name, p.namespace, p.name),
+		Doubt: unconfirmed, WasNeverReady: status.SnapshotHandle != nil && !ptr.Deref(status.ReadyToUse, false),
+	}
+	if p.isBeingDeleted {
+		from.Doubt = deletionBegun
+	}
+	c.Annotations[wellknown.AnnRestoredFrom] = from.String()
+	// snapshot-controller adds it only to a bound content. Without it, one that is deleted before that would leak its snapshot.
+	c.Finalizers = []string{wellknown.FinalizerSnapshotContent}
 	c.Spec.VolumeSnapshotRef = corev1.ObjectReference{Namespace: p.namespace, Name: p.name}
 	if deletes(p.old) || isTrashed(p.old) {
 		c.Spec.DeletionPolicy = snapshotv1.VolumeSnapshotContentDelete
@@ -193,13 +221,13 @@ func (t Trash) newContent(ctx context.Context, p *plan) (*Content, error) {
 }
 
 func (p *plan) newSnapshot() *snapshotv1.VolumeSnapshot {
-	return &snapshotv1.VolumeSnapshot{
-		ObjectMeta: metav1.ObjectMeta{Namespace: p.namespace, Name: p.name},
-		Spec: snapshotv1.VolumeSnapshotSpec{
-			Source:                  snapshotv1.VolumeSnapshotSource{VolumeSnapshotContentName: &p.made.Name},
-			VolumeSnapshotClassName: p.made.Spec.VolumeSnapshotClassName,
-		},
+	snapshot := &snapshotv1.VolumeSnapshot{ObjectMeta: metav1.ObjectMeta{Namespace: p.namespace, Name: p.name}}
+	snapshot.Spec.Source.VolumeSnapshotContentName = &p.made.Name
+	// One that has to wait for a lookup would never become ready if its class were deleted meanwhile.
+	if ptr.Deref(statusOf(p.made).ReadyToUse, false) {
+		snapshot.Spec.VolumeSnapshotClassName = p.made.Spec.VolumeSnapshotClassName
 	}
+	return snapshot
 }
 
 // checkName fails if a VolumeSnapshot that is not the restore's own has taken the name.
@@ -241,8 +269,8 @@ func (t Trash) Targets(ctx context.Context, namespace string) (targets []Target,
 	for _, c := range all {
 		ref := c.Spec.VolumeSnapshotRef
 		target := Target{Namespace: ref.Namespace, Snapshot: ref.Name}
-		isBoundForTrash := c.DeletionTimestamp != nil && deletes(c) && !mayBeDeleted(c) && statusOf(c).SnapshotHandle != nil
-		if ref.Namespace == namespace && (isTrashed(c) || isBoundForTrash || isUnfinished(c)) && !slices.Contains(targets, target) {
+		state := stateOf(c)
+		if ref.Namespace == namespace && state != "" && state != Deleting && !slices.Contains(targets, target) {
 			targets = append(targets, target)
 		}
 	}

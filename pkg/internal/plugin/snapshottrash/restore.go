@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"reflect"
 	"slices"
 	"time"
 
@@ -13,7 +14,6 @@ import (
 	"k8s.io/utils/ptr"
 
 	"github.com/csi-outrigger/outrigger/pkg/internal/cluster"
-	"github.com/csi-outrigger/outrigger/pkg/internal/mark"
 	"github.com/csi-outrigger/outrigger/pkg/internal/plugin/survey"
 	"github.com/csi-outrigger/outrigger/pkg/internal/syncx"
 	"github.com/csi-outrigger/outrigger/pkg/wellknown"
@@ -26,8 +26,20 @@ type Result struct {
 	Content   string `json:"content"`
 	Policy    string `json:"policy"`
 	Ready     bool   `json:"ready"`
-	// DeletionHadBegun says that the snapshot had no time in the trash, so the driver may have deleted it already.
+	// DeletionHadBegun says that the driver may have deleted the snapshot already.
 	DeletionHadBegun bool `json:"deletionHadBegun,omitempty"`
+	// WasNeverReady says that it was deleted before it was ready. A driver that cannot list snapshots does not tell whether it is now.
+	WasNeverReady bool `json:"wasNeverReady,omitempty"`
+}
+
+// result takes a doubt that is still open for none, if a write to the old content can yet settle it.
+func (p *plan) result() Result {
+	from := originOf(p.made)
+	return Result{
+		Namespace: p.namespace, Snapshot: p.name, Content: p.made.Name, Policy: string(p.made.Spec.DeletionPolicy),
+		DeletionHadBegun: from.Doubt == deletionBegun || from.Doubt == unconfirmed && (p.old == nil || p.isBeingDeleted),
+		WasNeverReady:    from.WasNeverReady,
+	}
 }
 
 // reprieve is the least time that a snapshot has left in the trash once its restore has begun.
@@ -36,20 +48,18 @@ const reprieve = 24 * time.Hour
 // Restore brings a VolumeSnapshot back, and waits for it to be ready until ctx ends. A content that is being deleted, or that took
 // its snapshot itself, cannot be bound again. So a new one takes over. At every step some content has the snapshot:
 //
-//  1. The old content's deadline is put off. This write and the sidecar's at the deadline exclude each other.
-//  2. The new content is made, and gets the old one's status.
-//  3. The old content goes, with the policy Retain.
-//  4. The VolumeSnapshot is made, once the old one has gone.
+//  1. The new content is made. No deletion begins from then on.
+//  2. The old content's deadline is put off. That write fails if a deletion has begun meanwhile.
+//  3. The new content notes whether one had, and gets the old one's status.
+//  4. The old content goes, with the policy Retain.
+//  5. The VolumeSnapshot is made, once the old one has gone.
 func (t Trash) Restore(ctx context.Context, req Request) (result Result, _ error) {
 	for {
 		p, err := t.plan(ctx, req)
 		if err != nil {
 			return result, err
 		}
-		result = Result{
-			Namespace: p.namespace, Snapshot: p.name, Content: p.made.Name, Policy: string(p.made.Spec.DeletionPolicy),
-			DeletionHadBegun: result.DeletionHadBegun || p.old != nil && mayBeDeleted(p.old),
-		}
+		result = p.result()
 		if req.DryRun {
 			return result, nil
 		}
@@ -71,39 +81,73 @@ func (t Trash) Restore(ctx context.Context, req Request) (result Result, _ error
 
 func (t Trash) takeOver(ctx context.Context, p *plan) (err error) {
 	if p.made.UID == "" {
-		if err := t.putOffDeadline(ctx, p.old); err != nil {
-			return err
-		}
 		if p.made, err = t.Client.VolumeSnapshotContents().Create(ctx, p.made, metav1.CreateOptions{}); err != nil {
 			return err
 		}
 	}
 	if ref := p.made.Spec.VolumeSnapshotRef; ref.Namespace != p.namespace || ref.Name != p.name {
+		from := originOf(p.made)
+		from.For = destination(p.made.Name, p.namespace, p.name)
 		renamed := specPatch{Snapshot: map[string]string{"namespace": p.namespace, "name": p.name}}
-		if p.made, err = t.patch(ctx, p.made, contentPatch{Spec: renamed}); err != nil {
+		if p.made, err = t.patch(ctx, p.made, contentPatch{Metadata: metadataPatch{Annotations: from.change()}, Spec: renamed}); err != nil {
 			return err
 		}
 	}
 	if p.old == nil {
 		return nil
 	}
-	// Without a status, the sidecar asks the driver.
-	isSound := ptr.Deref(statusOf(p.old).ReadyToUse, false) && !mayBeDeleted(p.old)
-	if isSound && statusOf(p.made).SnapshotHandle == nil {
-		if p.made, err = t.patch(ctx, p.made, contentPatch{Status: p.old.Status}, "status"); err != nil {
-			return err
-		}
+	if err := t.settleDoubt(ctx, p); err != nil {
+		return err
+	}
+	if err := t.copyStatus(ctx, p); err != nil {
+		return err
 	}
 	return t.retireAll(ctx, p.old)
 }
 
-func (t Trash) putOffDeadline(ctx context.Context, c *Content) error {
-	marks, least := marksOf(c), time.Now().Add(reprieve)
-	endsSoon := isTrashed(c) && !marks.Deadline.IsZero() && marks.Deadline.Before(least)
-	if !endsSoon && (marks.Stage != mark.Expired || !deletes(c)) {
+func (t Trash) settleDoubt(ctx context.Context, p *plan) (err error) {
+	from := originOf(p.made)
+	if from.Doubt != unconfirmed {
 		return nil
 	}
-	_, err := t.patch(ctx, c, contentPatch{Metadata: metadataPatch{Annotations: marks.Until(least)}})
+	from.Doubt = deletionBegun
+	if !p.isBeingDeleted {
+		if err := t.putOffDeadline(ctx, p.old); err != nil {
+			return err
+		}
+		from.Doubt = noDoubt
+	}
+	p.made, err = t.patch(ctx, p.made, contentPatch{Metadata: metadataPatch{Annotations: from.change()}})
+	return err
+}
+
+// putOffDeadline also writes if there is nothing to change, to learn that the content is still as it was planned with.
+func (t Trash) putOffDeadline(ctx context.Context, c *Content) error {
+	marks, least := marksOf(c), time.Now().Add(reprieve)
+	var patch contentPatch
+	if endsSoon := isTrashed(c) && !marks.Deadline.IsZero() && marks.Deadline.Before(least); endsSoon || stateOf(c) == Deleting {
+		patch.Metadata.Annotations = marks.Until(least)
+	}
+	_, err := t.patch(ctx, c, patch)
+	return err
+}
+
+// copyStatus leaves it to the driver to call a doubtful snapshot ready. The sidecar's lookup may have come first, without size and time.
+func (t Trash) copyStatus(ctx context.Context, p *plan) (err error) {
+	old, has := statusOf(p.old), statusOf(p.made)
+	if old.SnapshotHandle == nil {
+		return nil
+	}
+	isSound := ptr.Deref(old.ReadyToUse, false) && originOf(p.made).Doubt == noDoubt
+	want := has
+	if has.SnapshotHandle == nil {
+		want.SnapshotHandle, want.VolumeGroupSnapshotHandle = old.SnapshotHandle, old.VolumeGroupSnapshotHandle
+	}
+	want.ReadyToUse = new(isSound || ptr.Deref(has.ReadyToUse, false))
+	want.RestoreSize, want.CreationTime = cmp.Or(old.RestoreSize, has.RestoreSize), cmp.Or(old.CreationTime, has.CreationTime)
+	if !reflect.DeepEqual(want, has) {
+		p.made, err = t.patch(ctx, p.made, contentPatch{Status: &want}, "status")
+	}
 	return err
 }
 
@@ -113,9 +157,9 @@ func (t Trash) retireAll(ctx context.Context, old *Content) error {
 	if err != nil {
 		return err
 	}
+	replaced := origin{Content: old.Name, UID: old.UID}
 	for _, c := range all {
-		isOld := c.UID == old.UID || c.Name == mark.TrashName(old.UID) || mark.TrashName(c.UID) == old.Name
-		if !isOld || !isOnItsWayOut(c) {
+		if !replaced.is(c) || !isOnItsWayOut(c) {
 			continue
 		}
 		if err := t.retire(ctx, c); err != nil {

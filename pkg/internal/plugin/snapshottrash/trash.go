@@ -52,6 +52,7 @@ type Entry struct {
 	Content   string    `json:"content"`
 	Namespace string    `json:"namespace"`
 	Snapshot  string    `json:"snapshot"`
+	State     State     `json:"state"`
 	Class     string    `json:"class"`
 	Size      string    `json:"size"`
 	Taken     time.Time `json:"taken,omitzero"`
@@ -62,7 +63,7 @@ type Entry struct {
 func Describe(c *Content) Entry {
 	ref, status := c.Spec.VolumeSnapshotRef, statusOf(c)
 	e := Entry{
-		Content: c.Name, Namespace: ref.Namespace, Snapshot: ref.Name, Class: ptr.Deref(c.Spec.VolumeSnapshotClassName, ""),
+		Content: c.Name, Namespace: ref.Namespace, Snapshot: ref.Name, State: stateOf(c), Class: ptr.Deref(c.Spec.VolumeSnapshotClassName, ""),
 		Size: resource.NewQuantity(ptr.Deref(status.RestoreSize, 0), resource.BinarySI).String(), DeleteAt: marksOf(c).Deadline,
 	}
 	if status.CreationTime != nil {
@@ -89,11 +90,6 @@ func isSameSnapshot(a, b *Content) bool {
 	return a.Spec.Driver == b.Spec.Driver && handleOf(a) == handleOf(b)
 }
 
-// isTrashed is false for a retained content that is itself being deleted, since its deadline will never come.
-func isTrashed(c *Content) bool {
-	return marksOf(c).Stage == mark.Trashed && (c.DeletionTimestamp == nil || deletes(c))
-}
-
 // all is sorted by VolumeSnapshot, newest first. A cluster without the CRD has none.
 func (t Trash) all(ctx context.Context) ([]*Content, error) {
 	items, err := survey.List[Content](ctx, t.Client.VolumeSnapshotContents().List, metav1.ListOptions{})
@@ -108,7 +104,7 @@ func (t Trash) all(ctx context.Context) ([]*Content, error) {
 	return all, cluster.IgnoreNotFound(err)
 }
 
-// List returns the contents that a namespace has in the trash, or any if that is "".
+// List returns the contents that a namespace has in the trash or on their way in or out, or any if that is "".
 func (t Trash) List(ctx context.Context, namespace string) ([]*Content, error) {
 	all, err := t.all(ctx)
 	copies := map[string]bool{}
@@ -117,7 +113,7 @@ func (t Trash) List(ctx context.Context, namespace string) ([]*Content, error) {
 	}
 	return slices.DeleteFunc(all, func(c *Content) bool {
 		isElsewhere := namespace != "" && c.Spec.VolumeSnapshotRef.Namespace != namespace
-		return isElsewhere || !isTrashed(c) || copies[mark.TrashName(c.UID)]
+		return isElsewhere || stateOf(c) == "" || copies[mark.TrashName(c.UID)]
 	}), err
 }
 
@@ -125,6 +121,9 @@ func (t Trash) List(ctx context.Context, namespace string) ([]*Content, error) {
 func (t Trash) Find(ctx context.Context, target Target) (*Content, error) {
 	all, err := t.List(ctx, "")
 	found := slices.DeleteFunc(all, func(c *Content) bool { return !target.means(c) })
+	if slices.ContainsFunc(found, isTrashed) {
+		found = slices.DeleteFunc(found, func(c *Content) bool { return !isTrashed(c) })
+	}
 	switch {
 	case err != nil:
 		return nil, err
@@ -153,6 +152,9 @@ type Change func(*Content) (mark.Change, error)
 
 // Keep takes the deadline away.
 func Keep(c *Content) (mark.Change, error) {
+	if err := checkHasDeadline(c); err != nil {
+		return nil, err
+	}
 	if deletes(c) {
 		return nil, fmt.Errorf("only its deadline holds volumesnapshotcontent/%s, so it cannot be kept as it is; "+
 			"to keep the snapshot: kubectl outrigger restore volumesnapshotcontent/%[1]s", c.Name)
@@ -163,6 +165,9 @@ func Keep(c *Content) (mark.Change, error) {
 // Extend moves the deadline, or the present if that is later.
 func Extend(by time.Duration) Change {
 	return func(c *Content) (mark.Change, error) {
+		if err := checkHasDeadline(c); err != nil {
+			return nil, err
+		}
 		marks := marksOf(c)
 		from := slices.MaxFunc([]time.Time{marks.Deadline, time.Now()}, time.Time.Compare)
 		return marks.Until(from.Add(by)), nil
@@ -171,6 +176,13 @@ func Extend(by time.Duration) Change {
 
 // Purge ends the wait. It leaves the deletion to the sidecar, which first looks for another content that needs the snapshot.
 func Purge(c *Content) (mark.Change, error) {
+	switch stateOf(c) {
+	case Deleting:
+		return mark.Change{}, nil
+	case Restoring:
+		return nil, checkHasDeadline(c)
+	case Due, Trashed:
+	}
 	// This machine's clock may be ahead of the sidecar's.
 	return marksOf(c).Until(time.Now().Add(-time.Hour)), nil
 }
@@ -182,7 +194,7 @@ func (t Trash) Apply(ctx context.Context, seen *Content, change Change) (changed
 		switch {
 		case err != nil:
 			return err
-		case c == nil || c.UID != seen.UID || !isTrashed(c):
+		case c == nil || c.UID != seen.UID || stateOf(c) == "":
 			return notInTrash(Target{Content: seen.Name})
 		}
 		annotations, err := change(c)

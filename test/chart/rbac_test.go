@@ -42,7 +42,7 @@ func defaultGrants() []string {
 		"create configmaps in storage", "get,update configmaps/outrigger-csi.example.com in storage",
 		"get,update configmaps/outrigger.attacher.csi.example.com in storage",
 		"patch persistentvolumeclaims/status",
-		"list,watch,patch volumesnapshotcontents", "patch volumesnapshotcontents/status", "get,list,watch volumesnapshotclasses",
+		"list,watch,create,patch,delete volumesnapshotcontents", "patch volumesnapshotcontents/status", "get,list,watch volumesnapshotclasses",
 		"get,list,watch,patch volumegroupsnapshotcontents", "patch volumegroupsnapshotcontents/status", "get volumegroupsnapshotclasses")
 }
 
@@ -57,7 +57,7 @@ func TestPermissionsFollowTheFeatures(t *testing.T) {
 	)
 	attacherOnly := []string{"get,patch volumeattachments", "patch volumeattachments/status", "get csinodes", write}
 	snapshots := []string{
-		"list,watch,patch volumesnapshotcontents", "patch volumesnapshotcontents/status", "get,list,watch volumesnapshotclasses",
+		"list,watch,create,patch,delete volumesnapshotcontents", "patch volumesnapshotcontents/status", "get,list,watch volumesnapshotclasses",
 	}
 	groups := []string{
 		"get,list,watch,patch volumegroupsnapshotcontents", "patch volumegroupsnapshotcontents/status", "get volumegroupsnapshotclasses",

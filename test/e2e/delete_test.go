@@ -86,9 +86,12 @@ func TestAVolumeIsDeletedEvenIfItsPVOrItsClassWentFirst(t *testing.T) {
 	pvs := waitAllBound(s, claims)
 	s.Delete(pvs[0], class)
 	expectKept(s, pvs...)
+	s.WaitEvent(claims[0], wellknown.ReasonPVDeleted)
 	deleteAll(s, claims)
 	s.ExpectClean()
-	expectNoComplaints(s, sidecar)
+	if warnings, errors := s.Warnings(), sidecar.ErrorLines(); len(warnings) != 1 || len(errors) > 0 {
+		t.Errorf("expected only the Warning of the deleted PV, got:\n%s%q", harness.Lines(warnings, harness.DescribeEvent), errors)
+	}
 }
 
 func TestOnlyThePolicyAtReleaseDecidesWhetherDataGoes(t *testing.T) {

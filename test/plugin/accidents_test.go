@@ -61,57 +61,58 @@ func TestADeletedPVIsRescuedUnderItsPod(t *testing.T) {
 
 func TestEveryAccidentHasAWayBack(t *testing.T) {
 	t.Parallel()
-	for _, sidecarIs := range []string{"running", "stopped"} {
-		t.Run(sidecarIs, func(t *testing.T) {
-			s := newScenario(t)
-			sidecar := s.StartSidecar(harness.FastElection()...)
-			accidents := []string{"claim", "pv", "pv-claim", "class-claim", "class-pv", "namespace", "class-pv-namespace"}
-			claims, pvs := map[string]*corev1.PersistentVolumeClaim{}, map[string]*corev1.PersistentVolume{}
-			for _, name := range accidents {
-				namespace := s.ExtraNamespace(name)
-				claims[name] = s.Claim("data", s.Class(name, keepThreeDays), func(c *corev1.PersistentVolumeClaim) { c.Namespace = namespace })
-			}
-			for _, name := range accidents {
-				pvs[name] = s.WaitBound(claims[name])
-				s.waitCopied(pvs[name], "uid")
-			}
-			bare := s.Claim("bare", s.Class("bare"))
-			unprotected := s.WaitBound(bare)
-			if sidecarIs == "stopped" {
-				sidecar.Kill()
-			}
+	t.Run("running", func(t *testing.T) { undoEveryAccident(t, true) })
+	t.Run("stopped", func(t *testing.T) { undoEveryAccident(t, false) })
+}
 
-			for _, name := range accidents {
-				objects := map[string]harness.Object{
-					"claim": claims[name], "pv": pvs[name], "class": s.NewClass(name),
-					"namespace": &corev1.Namespace{ObjectMeta: metav1.ObjectMeta{Name: claims[name].Namespace}},
-				}
-				for kind := range strings.SplitSeq(name, "-") {
-					s.Delete(objects[kind])
-				}
-			}
-			s.Delete(bare)
-			for _, name := range accidents {
-				if !strings.HasSuffix(name, "pv") {
-					s.WaitPhase(pvs[name], corev1.VolumeReleased)
-					s.Must(s.run("trash", "list", "-n", claims[name].Namespace).check(fine, pvs[name].Name))
-				}
-				s.Must(s.run("restore", "pvc/data", "-n", claims[name].Namespace).check(fine, "is restored"))
-			}
-			if sidecarIs == "running" {
-				s.WaitGone(unprotected)
-				s.Must(s.run("restore", "pvc/bare").check(failed, "is gone too"))
-			} else {
-				s.WaitGone(bare)
-				s.Must(s.run("restore", "pvc/bare").check(fine, "may be gone"))
-				sidecar.Start()
-				s.CatchUp()
-				s.expectIntact(bare, unprotected.Spec.CSI.VolumeHandle, corev1.PersistentVolumeReclaimDelete)
-			}
-			for _, name := range accidents {
-				s.expectIntact(claims[name], pvs[name].Spec.CSI.VolumeHandle, corev1.PersistentVolumeReclaimDelete)
-			}
-		})
+func undoEveryAccident(t *testing.T, sidecarRuns bool) {
+	s := newScenario(t)
+	sidecar := s.StartSidecar(harness.FastElection()...)
+	accidents := []string{"claim", "pv", "pv-claim", "class-claim", "class-pv", "namespace", "class-pv-namespace"}
+	claims, pvs := map[string]*corev1.PersistentVolumeClaim{}, map[string]*corev1.PersistentVolume{}
+	for _, name := range accidents {
+		namespace := s.ExtraNamespace(name)
+		claims[name] = s.Claim("data", s.Class(name, keepThreeDays), func(c *corev1.PersistentVolumeClaim) { c.Namespace = namespace })
+	}
+	for _, name := range accidents {
+		pvs[name] = s.WaitBound(claims[name])
+		s.waitCopied(pvs[name], "uid")
+	}
+	bare := s.Claim("bare", s.Class("bare"))
+	unprotected := s.WaitBound(bare)
+	if !sidecarRuns {
+		sidecar.Kill()
+	}
+
+	for _, name := range accidents {
+		objects := map[string]harness.Object{
+			"claim": claims[name], "pv": pvs[name], "class": s.NewClass(name),
+			"namespace": &corev1.Namespace{ObjectMeta: metav1.ObjectMeta{Name: claims[name].Namespace}},
+		}
+		for kind := range strings.SplitSeq(name, "-") {
+			s.Delete(objects[kind])
+		}
+	}
+	s.Delete(bare)
+	for _, name := range accidents {
+		if !strings.HasSuffix(name, "pv") {
+			s.WaitPhase(pvs[name], corev1.VolumeReleased)
+			s.Must(s.run("trash", "list", "-n", claims[name].Namespace).check(fine, pvs[name].Name))
+		}
+		s.Must(s.run("restore", "pvc/data", "-n", claims[name].Namespace).check(fine, "is restored"))
+	}
+	if sidecarRuns {
+		s.WaitGone(unprotected)
+		s.Must(s.run("restore", "pvc/bare").check(failed, "is gone too"))
+	} else {
+		s.WaitGone(bare)
+		s.Must(s.run("restore", "pvc/bare").check(fine, "may be gone"))
+		sidecar.Start()
+		s.CatchUp()
+		s.expectIntact(bare, unprotected.Spec.CSI.VolumeHandle, corev1.PersistentVolumeReclaimDelete)
+	}
+	for _, name := range accidents {
+		s.expectIntact(claims[name], pvs[name].Spec.CSI.VolumeHandle, corev1.PersistentVolumeReclaimDelete)
 	}
 }
 

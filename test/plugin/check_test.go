@@ -113,7 +113,8 @@ func TestCheckFindsControllersThatWouldOverlap(t *testing.T) {
 		return check
 	})
 
-	second := strings.NewReplacer("controller.v1", "second", "app: controller", "app: second", `driver:1"`, `driver:1", args: [`+s.DriverName+"]")
+	second := strings.NewReplacer("controller.v1", "second", "app: controller", "app: second",
+		`driver:1"`, `driver:1", args: [`+s.DriverName+"]")
 	s.Kubectl("apply", "-f", s.write("second.yaml", second.Replace(fmt.Sprintf(driverPod, "default", "1m"))))
 	s.Must(s.run(check...).check(stuck, "runs both as upstream's, in container csi-provisioner of Deployment/second"))
 }

@@ -171,7 +171,8 @@ func (t Trash) retireAll(ctx context.Context, old *Content) error {
 
 // retire takes the finalizer off as the sidecar would, which may be stopped. The mark has the next run finish this.
 func (t Trash) retire(ctx context.Context, c *Content) error {
-	rest := slices.DeleteFunc(append([]string{}, c.Finalizers...), func(name string) bool { return name == wellknown.FinalizerSnapshotContent })
+	isSidecars := func(name string) bool { return name == wellknown.FinalizerSnapshotContent }
+	rest := slices.DeleteFunc(append([]string{}, c.Finalizers...), isSidecars)
 	annotations := marksOf(c).Keep()
 	annotations[wellknown.AnnSnapshotBeingDeleted] = new("yes")
 	c, err := t.patch(ctx, c, contentPatch{

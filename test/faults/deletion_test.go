@@ -1,10 +1,11 @@
 package faults_test
 
 import (
-	"errors"
 	"fmt"
 	"testing"
 
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/csi-outrigger/outrigger/pkg/wellknown"
@@ -146,7 +147,9 @@ func TestAFailedDeleteIsNotRepeatedOnceTheVolumeIsInUse(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			s := cluster.Scenario(t, publishing())
 			sidecar, api := startProxied(s, quick("--timeout=5m")...)
-			first := s.Driver.Inject(testdriver.Fault{Method: testdriver.Delete, Times: 1, Hang: true, Err: errors.New(driverWords)})
+			// After any other error the sidecar notes its doubt on the PV, and that write's reply would end the cache's lag.
+			refusal := status.Error(codes.FailedPrecondition, driverWords)
+			first := s.Driver.Inject(testdriver.Fault{Method: testdriver.Delete, Times: 1, Hang: true, Err: refusal})
 			v := attachVolume(s)
 			s.Delete(v.va, v.claim)
 			s.WaitHit(first)

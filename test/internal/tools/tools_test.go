@@ -151,7 +151,7 @@ func TestAProgramWithoutABinaryIsBuiltFromItsModule(t *testing.T) {
 func TestTheModulesBuildTheReleasesThatTheCatalogNames(t *testing.T) {
 	for module, requirement := range map[string]string{
 		"etcd":       "go.etcd.io/etcd/server/v3 v" + tools.Etcd + " ",
-		"kubernetes": "k8s.io/kubernetes v" + tools.NewestKubernetes + " ",
+		"kubernetes": "k8s.io/kubernetes v" + tools.NewestKubernetes + "\n",
 	} {
 		goMod, err := os.ReadFile(filepath.Join("../../programs", module, "go.mod"))
 		if err != nil || !bytes.Contains(goMod, []byte(requirement)) {

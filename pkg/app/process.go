@@ -213,6 +213,8 @@ type services struct {
 	ctx     context.Context
 	cancel  context.CancelFunc
 	running sync.WaitGroup
+	// held counts the reasons for which new services must wait.
+	held sync.WaitGroup
 }
 
 // newServices takes the values of ctx, and not its end.
@@ -222,7 +224,18 @@ func newServices(ctx context.Context) *services {
 	return s
 }
 
-func (s *services) run(service func(context.Context)) { s.running.Go(func() { service(s.ctx) }) }
+func (s *services) run(service func(context.Context)) {
+	s.running.Go(func() {
+		s.held.Wait()
+		service(s.ctx)
+	})
+}
+
+// hold has the services that are run from now on wait for release.
+func (s *services) hold() (release func()) {
+	s.held.Add(1)
+	return s.held.Done
+}
 
 func (s *services) stop() {
 	s.cancel()

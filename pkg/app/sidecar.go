@@ -85,9 +85,6 @@ func (s *sidecar) run(ctx context.Context) error {
 	if err := s.findSealKey(ctx); err != nil {
 		return err
 	}
-	if len(s.off) > 0 {
-		ctx = s.untilGranted(ctx)
-	}
 
 	shared := s.api.limited()
 	secrets := cluster.NewSecrets(services.ctx, shared.CoreV1(), s.options.api.secretTTL)
@@ -96,6 +93,9 @@ func (s *sidecar) run(ctx context.Context) error {
 	leaders, err := s.startRoles(services)
 	if err != nil {
 		return err
+	}
+	if len(s.off) > 0 {
+		ctx = s.untilGranted(ctx)
 	}
 	leaders.ObserveLeases(ctx)
 	services.run(s.cluster.Run)
@@ -167,6 +167,10 @@ func (s *sidecar) findScope(ctx context.Context) error {
 
 // startRoles gives each role its Env, and returns their election. Services run until the roles have stopped.
 func (s *sidecar) startRoles(services *services) (*leader.Set, error) {
+	// The provisioning library writes to client-go's scheme when it is made, and any request reads that scheme without a lock.
+	release := services.hold()
+	defer release()
+
 	e := s.options.election
 	cfg := leader.Config{
 		Identity: s.identity, Labels: e.labels, LeaseDuration: e.duration, RenewDeadline: e.renew, RetryPeriod: e.retry,

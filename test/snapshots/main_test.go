@@ -48,7 +48,10 @@ type bed struct {
 }
 
 func newBed(t *testing.T, able testdriver.Capability, flags ...string) *bed {
-	s := cluster.Scenario(t, harness.Setup{Capabilities: able})
+	return bedIn(cluster.Scenario(t, harness.Setup{Capabilities: able}), flags...)
+}
+
+func bedIn(s *harness.Scenario, flags ...string) *bed {
 	s.RunSnapshotController()
 	b := start(s, flags...)
 	b.class = b.SnapshotClass("daily")

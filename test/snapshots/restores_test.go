@@ -119,8 +119,9 @@ func TestASweepThatFailsIsRepeated(t *testing.T) {
 	b.expectClean(snapshot)
 }
 
+// It runs alone, since any driver's sidecar that starts releases a VolumeSnapshot whose content is gone.
 func TestARecordThatComesBackDoesNotHoldAVolumeSnapshotWhoseContentIsGone(t *testing.T) {
-	b := newBed(t, allCalls)
+	b := bedIn(cluster.Cluster(t).Scenario(t, harness.Setup{Capabilities: allCalls}))
 	snapshot := b.readySnapshot()
 	restored, doubt := b.restoreInDoubt(snapshot)
 	journal := &corev1.ConfigMap{ObjectMeta: b.Meta(wellknown.JournalName(b.DriverName, ""))}

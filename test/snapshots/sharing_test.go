@@ -46,10 +46,12 @@ func TestAContentThatAppearsDuringTheLastChecksCounts(t *testing.T) {
 	b.remove(c)
 	b.WaitHit(slow)
 	keeper := b.content("second", handle, retain)
-	b.waitReady(keeper)
+	// The keeper's own lookup waits for those checks, so a later content shows that the sidecar has seen it.
+	b.waitReady(b.content("marker", b.Driver.AddSnapshot(testdriver.Snapshot{})))
 	slow.Remove()
 	b.WaitEvent(c, wellknown.ReasonSnapshotDeleting, keeper.Name)
-	b.expectKept(1)
+	b.waitReady(keeper)
+	b.expectKept(2)
 }
 
 func TestAnImportIsDeletedWhileGroupsCannotBeListed(t *testing.T) {

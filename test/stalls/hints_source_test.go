@@ -46,7 +46,7 @@ func followedElsewhere() map[string][]string {
 		"snapshot.classMistake":                 {"TestAMistakeIsNamedOnTheSnapshotAndItsCorrectionIsNoticed"},
 		"snapshot.creator.explainReplay":        {"TestASnapshotThatMayBeListedOrStillBeMadeIsNotTakenForAbsent"},
 		"snapshot.creator.giveUpInTime":         {"TestASnapshotThatCannotBeFoundIsGivenUpByName"},
-		"snapshot.kind.periodOf":                {"TestAMistypedPeriodKeepsTheSnapshot"},
+		"snapshot.periodWith":                   {"TestAMistypedPeriodKeepsTheSnapshot"},
 		"snapshot.trash.awaitDeadline":          {"TestAContentThatCannotBeCopiedIsHeldAndSaysSo"},
 		"snapshot.trash.hold":                   {"TestAContentThatCannotBeCopiedIsHeldAndSaysSo"},
 		"trash.Tally.Admit":                     {"TestANamespacePastItsTrashLimitWaitsAndNothingIsDeletedEarly"},

@@ -40,6 +40,10 @@ func Every(ctx context.Context, period time.Duration, f func()) {
 
 // Sleep waits for d and reports whether ctx outlasted it.
 func Sleep(ctx context.Context, d time.Duration) bool {
+	// Under synctest and the race detector, Go 1.26 can crash on a timer that has already expired.
+	if d <= 0 {
+		return ctx.Err() == nil
+	}
 	select {
 	case <-ctx.Done():
 		return false

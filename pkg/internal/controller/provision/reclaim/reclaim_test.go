@@ -39,6 +39,8 @@ const (
 	lateCallWait = 5 * time.Minute
 	// aWhile is long enough for many retries, and shorter than any wait that a test is about.
 	aWhile = time.Minute
+
+	workers = 2
 )
 
 // fakeDriver records its calls. It answers with its errors first, and then with success.
@@ -93,8 +95,9 @@ type bed struct {
 func inBed(t *testing.T, test func(b *bed)) {
 	synctest.Test(t, func(t *testing.T) {
 		b := &bed{t: t, api: fakeapi.New(t), driver: &fakeDriver{}, records: fakeRecords{call.NewLate(lateCallWait), &syncx.Locks{}}}
+		// The library comes before any cache runs.
+		adapter := library.New(library.Config{Driver: driverName, Workers: workers})
 		env := newEnv(t, b.api)
-		adapter := library.New(library.Config{Driver: driverName, Workers: env.Tuning.Workers})
 		uncounted := prometheus.NewCounter(prometheus.CounterOpts{Name: "uncounted"})
 		b.turns = turn.NewGate(lateCallWait, func(topic string) { b.reclaimer.Queue.Signal(topic) })
 		reporter := report.New(env.Report, func(pv *corev1.PersistentVolume) bool { return b.reclaimer.HasWork(pv) })
@@ -124,7 +127,7 @@ func newEnv(t *testing.T, api *fakeapi.Server) *role.Env {
 	env := &role.Env{Cluster: c, InUse: inuse.NewChecker(c)}
 	env.Driver = &driver.Driver{Connection: unconnected, Name: driverName}
 	env.Driver.Capabilities = driver.Capabilities{CreateDelete: true, Publish: true}
-	env.Tuning = role.Tuning{Workers: 2, Backoff: queue.Backoff{Start: time.Second, Max: 10 * time.Second}}
+	env.Tuning = role.Tuning{Workers: workers, Backoff: queue.Backoff{Start: time.Second, Max: 10 * time.Second}}
 	events := report.NewEvents(api.Client.CoreV1(), "test", "test")
 	env.Report = report.Config{Role: "provisioner", WriteStatus: true, Cluster: c, Events: events}
 	return env
@@ -140,6 +143,8 @@ func (b *bed) put(objects ...runtime.Object) {
 func (b *bed) expectCalls(handles ...string) {
 	b.t.Helper()
 	synctest.Wait()
+	b.driver.mu.Lock()
+	defer b.driver.mu.Unlock()
 	if !slices.Equal(b.driver.handles, handles) {
 		b.t.Fatalf("DeleteVolume was called for %q, want %q", b.driver.handles, handles)
 	}

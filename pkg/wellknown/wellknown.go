@@ -52,15 +52,16 @@ const Prefix = "csi-outrigger.io/"
 // Keys of a StorageClass, read from its annotations or else its parameters.
 // None reaches the driver.
 const (
-	ClassZones         = Prefix + "zones"
-	ClassZoneKey       = Prefix + "zone-key"
-	ClassParamPrefix   = Prefix + "param."
-	ClassPVLabels      = Prefix + "pv-labels"
-	ClassPVAnnotations = Prefix + "pv-annotations"
-	ClassDeleteAfter   = Prefix + "delete-after"
-	ClassProvisioning  = Prefix + "provisioning"
-	ClassRecover       = Prefix + "recover"
-	ClassTrashLimit    = Prefix + "trash-limit"
+	ClassZones           = Prefix + "zones"
+	ClassZoneKey         = Prefix + "zone-key"
+	ClassParamPrefix     = Prefix + "param."
+	ClassPVLabels        = Prefix + "pv-labels"
+	ClassPVAnnotations   = Prefix + "pv-annotations"
+	ClassDeleteAfter     = Prefix + "delete-after"
+	ClassProvisioning    = Prefix + "provisioning"
+	ClassRecover         = Prefix + "recover"
+	ClassTrashLimit      = Prefix + "trash-limit"
+	ClassPlaceWithSource = Prefix + "place-with-source"
 )
 
 // Annotations and labels that Outrigger writes.

@@ -50,7 +50,7 @@ Each gives what is wrong, or nothing. test/chart/testdata/class-keys.yaml keeps 
   {{- if not (has (lower $value) (list "" "auto" "retain" "delete")) -}}
     {{- quote $value }} is none of "auto", "retain" and "delete"
   {{- end -}}
-{{- else if eq $name "provisioning" -}}
+{{- else if has $name (list "provisioning" "place-with-source") -}}
   {{- if not (regexMatch `^([01tfTF]|true|True|TRUE|false|False|FALSE)$` $value) -}}
     {{- quote $value }} is neither "true" nor "false"
   {{- end -}}

@@ -29,6 +29,8 @@ type Policy struct {
 	// DeleteAfter is as the class spells it.
 	DeleteAfter string
 	Recover     Recover
+	// PlaceWithSource makes a clone or a restore where its source is.
+	PlaceWithSource bool
 }
 
 // ClassError is a mistake in a StorageClass, or in a value that its templates read.
@@ -138,9 +140,9 @@ func (p *Policy) set(key, value string) (err error) {
 	case wellknown.ClassRecover:
 		p.Recover, err = parseRecover(value)
 	case wellknown.ClassProvisioning:
-		if _, bad := strconv.ParseBool(trimmed); bad != nil {
-			err = fmt.Errorf(`%q is neither "true" nor "false"`, value)
-		}
+		_, err = parseSwitch(value)
+	case wellknown.ClassPlaceWithSource:
+		p.PlaceWithSource, err = parseSwitch(value)
 	default:
 		name, isParam := strings.CutPrefix(key, wellknown.ClassParamPrefix)
 		switch {
@@ -161,6 +163,7 @@ func nearestKey(key string) string {
 	known := []string{
 		wellknown.ClassZones, wellknown.ClassZoneKey, wellknown.ClassPVLabels, wellknown.ClassPVAnnotations,
 		wellknown.ClassDeleteAfter, wellknown.ClassProvisioning, wellknown.ClassRecover, wellknown.ClassTrashLimit,
+		wellknown.ClassPlaceWithSource,
 	}
 	if _, name, dotted := strings.Cut(strings.TrimPrefix(key, wellknown.Prefix), "."); dotted {
 		known = append(known, wellknown.ClassParamPrefix+name)
@@ -173,6 +176,14 @@ func nearest(word string, known []string) string {
 	return slices.MinFunc(known, func(a, b string) int {
 		return levenshtein.ComputeDistance(word, a) - levenshtein.ComputeDistance(word, b)
 	})
+}
+
+func parseSwitch(value string) (bool, error) {
+	on, err := strconv.ParseBool(strings.TrimSpace(value))
+	if err != nil {
+		return false, fmt.Errorf(`%q is neither "true" nor "false"`, value)
+	}
+	return on, nil
 }
 
 func parseList(value string) ([]string, error) {

@@ -45,6 +45,9 @@ csi-outrigger.io/recover:
 csi-outrigger.io/provisioning:
   good: ["true", "false", "0", " F ", "TRUE"]
   bad: ["no", "", "tRUE"]
+csi-outrigger.io/place-with-source:
+  good: ["true", "false"]
+  bad: ["yes", ""]
 csi-outrigger.io/zones:
   good: ["a", "a, b", " a,b\n"]
   bad: ["", "a,,b", "a b", "a,"]

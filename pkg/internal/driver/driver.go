@@ -261,6 +261,8 @@ type Capabilities struct {
 	List, GetVolume                                       bool
 	// ExpandOffline says that a volume grows only while it is not published.
 	ExpandOffline bool
+	// These are the two generations of volume health. ListsHealth and GetsHealth say what they allow.
+	ListHealth, GetHealth, VolumeCondition bool
 }
 
 // Driver is a driver as it described itself, and never changes. When the driver comes back
@@ -334,5 +336,9 @@ func capabilities(ctx context.Context, conn *grpc.ClientConn) (Capabilities, err
 		Clone:                 has[csi.ControllerServiceCapability_RPC_CLONE_VOLUME],
 		Modify:                has[csi.ControllerServiceCapability_RPC_MODIFY_VOLUME],
 		SingleNodeMultiWriter: has[csi.ControllerServiceCapability_RPC_SINGLE_NODE_MULTI_WRITER],
+		ListHealth:            has[csi.ControllerServiceCapability_RPC_LIST_VOLUME_HEALTH],
+		GetHealth: has[csi.ControllerServiceCapability_RPC_GET_VOLUME_HEALTH] ||
+			has[csi.ControllerServiceCapability_RPC_LIST_VOLUME_HEALTH],
+		VolumeCondition: has[capabilityVolumeCondition],
 	}, err
 }

@@ -37,6 +37,9 @@ const (
 	CapGroupSnapshot
 	CapDependentSnapshots // a volume that has snapshots cannot be deleted
 	CapGetVolume
+	CapVolumeCondition // health as CSI 1.12 has it, in the replies of CapList and CapGetVolume
+	CapGetHealth
+	CapListHealth // the spec allows it only with CapGetHealth
 
 	// CapAll is every feature that provisioning and attaching use.
 	CapAll = CapNoCreate - 1

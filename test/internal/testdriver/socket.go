@@ -60,7 +60,7 @@ func (s *Socket) Start() error {
 	}
 	server := grpc.NewServer(grpc.UnaryInterceptor(s.intercept))
 	csi.RegisterIdentityServer(server, identity{d: s.driver})
-	csi.RegisterControllerServer(server, controller{d: s.driver, home: s.Topology})
+	csi.RegisterControllerServer(server, withHealth{controller{d: s.driver, home: s.Topology}})
 	csi.RegisterGroupControllerServer(server, groupController{d: s.driver})
 	csi.RegisterNodeServer(server, node{d: s.driver, endpoint: s.Endpoint})
 	s.server = server

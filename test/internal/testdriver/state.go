@@ -34,6 +34,8 @@ type Volume struct {
 	Made time.Time
 	// Published holds its publications by node ID.
 	Published map[string]Publication
+	// Problems is empty for a healthy volume.
+	Problems []Problem `json:",omitempty"`
 }
 
 // Publication is a volume's attachment to one node.

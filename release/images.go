@@ -21,7 +21,9 @@ import (
 
 // standIns are the names under which the sidecar does the job of one of upstream's.
 func standIns() []string {
-	return []string{"csi-provisioner", "csi-attacher", "csi-resizer", "csi-snapshotter", "livenessprobe"}
+	return []string{
+		"csi-provisioner", "csi-attacher", "csi-resizer", "csi-snapshotter", "csi-external-health-monitor-controller", "livenessprobe",
+	}
 }
 
 // build is the one layer that all images of an architecture share.

@@ -144,6 +144,13 @@ auditor:
   # @schema {$ref: '#/definitions/duration'}
   interval: 1h
 
+healthmonitor:
+  # Warn on a claim when the driver reports that its volume is unhealthy. The auditor turns it on too.
+  enabled: false
+  # The pause between two checks. Empty means the flags' defaults.
+  # @schema {$ref: '#/definitions/duration'}
+  interval: ""
+
 capacity:
   # Publish CSIStorageCapacity objects for the scheduler. The driver must have GET_CAPACITY.
   enabled: false

@@ -84,7 +84,7 @@ func (s *sidecar) has(r *configuredRole, permissions []role.Permission) bool {
 // checkAccess asks the API server what this process may do, and sets the roles that run.
 // A missing essential permission turns its role off; the missing optional ones make one warning.
 func (s *sidecar) checkAccess(ctx context.Context) error {
-	chosen := s.options.chosenRoles()
+	chosen := s.withoutIdle(ctx, s.options.chosenRoles())
 	var rules []cluster.Rule
 	for _, r := range chosen {
 		for _, g := range s.grantsFor(r, s.options.specs.Permissions(r.spec)) {
@@ -110,6 +110,17 @@ func (s *sidecar) checkAccess(ctx context.Context) error {
 	return nil
 }
 
+// withoutIdle leaves out the roles that have nothing to do, and says so.
+func (s *sidecar) withoutIdle(ctx context.Context, roles []*configuredRole) []*configuredRole {
+	return slices.DeleteFunc(roles, func(r *configuredRole) bool {
+		why := r.role.Needs(s.facts()).Idle
+		if why != "" {
+			klog.FromContext(ctx).Info("A role has nothing to do", "role", r.spec.Name, "reason", why)
+		}
+		return why != ""
+	})
+}
+
 // admit adds a role to those that run, or to those that are off.
 func (s *sidecar) admit(ctx context.Context, r *grantedRole) {
 	missing := append(r.missingEssentials(), s.missingForRequiredJournal(r)...)
@@ -117,6 +128,9 @@ func (s *sidecar) admit(ctx context.Context, r *grantedRole) {
 	switch {
 	case len(missing) == 0:
 		s.roles = append(s.roles, r)
+	case s.options.comesAlong(r.spec):
+		klog.FromContext(ctx).Info("A role is left out: nobody named it, and its permissions are missing",
+			"role", r.spec.Name, "rules", listRules(missing))
 	case needed || s.options.isNamed(r.spec):
 		s.off = append(s.off, offRole{r, missing})
 	default:

@@ -229,10 +229,16 @@ func (o *options) isNamed(spec role.Spec) bool {
 	return o.flags.Changed("controllers") && slices.Contains(o.controllers, spec.Name)
 }
 
-// isAskedFor reports whether the command line means a role: by name, by default, by all or by its flag.
+// isAskedFor reports whether the command line means a role: by name, by default, by all, by its flag or by one that it runs with.
 func (o *options) isAskedFor(spec role.Spec) bool {
 	byAll := slices.Contains(o.controllers, controllersAll) && role.IsInAll(spec)
-	return slices.Contains(o.controllers, spec.Name) || byAll || o.isTurnedOn(spec)
+	return slices.Contains(o.controllers, spec.Name) || byAll || o.isTurnedOn(spec) || o.comesAlong(spec)
+}
+
+// comesAlong reports whether a role is asked for only through another.
+func (o *options) comesAlong(spec role.Spec) bool {
+	other, has := o.specs.Named(spec.RunsWith)
+	return has && o.isAskedFor(other) && !o.isNamed(spec)
 }
 
 func (o *options) isTurnedOn(spec role.Spec) bool {

@@ -204,7 +204,7 @@ func (s *sidecar) startRoles(services *services) (*leader.Set, error) {
 			Lead:      func(won leader.Leadership) { lead(role.NewTerm(env, won)) },
 			NewOutage: func() func() { return s.newOutage(env) },
 		}
-		if role.HasUpstream(r.spec) {
+		if role.IsCombinable(r.spec) {
 			elected.Combined = wellknown.CombinedLeaseName(s.driver.Name)
 		}
 		cfg.Roles = append(cfg.Roles, elected)

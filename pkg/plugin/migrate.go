@@ -28,7 +28,7 @@ func defaultImage(version string) string {
 	return registry + "/outrigger:" + cmp.Or(releaseVersion.FindString(version), "latest")
 }
 
-const sidecarChoices = "all, or any of provisioner, attacher, resizer, snapshotter and livenessprobe (default: the first two)"
+const sidecarChoices = "all, or any of provisioner, attacher, resizer, snapshotter, healthmonitor and livenessprobe (default: the first two)"
 
 // migration is one run of migrate.
 type migration struct {
@@ -45,9 +45,9 @@ func (s *session) migrateCommand() *cobra.Command {
 		Use:   "migrate [-f FILE]",
 		Short: "Rewrite a driver's manifests to run Outrigger",
 		Long: `Replace the csi-provisioner and csi-attacher containers in a driver's manifests with Outrigger,
-and add the RBAC that it needs. With --controllers=all, csi-resizer, csi-snapshotter and livenessprobe
-go too. Every other line stays as it is, and so does a node plugin. The result goes to standard output
-and the notes to standard error. It also works as Helm's post-renderer and as a KRM function.
+and add the RBAC that it needs. With --controllers=all, csi-resizer, csi-snapshotter, the health monitor
+and livenessprobe go too. Every other line stays as it is, and so does a node plugin. The result goes to
+standard output and the notes to standard error. It also works as Helm's post-renderer and as a KRM function.
 
 Only --check contacts the cluster. It changes nothing, and its exit code is 2 if it finds something.`,
 		Example: `  kubectl outrigger migrate -f controller.yaml | diff controller.yaml -

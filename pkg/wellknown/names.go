@@ -25,6 +25,8 @@ func LeaseName(role, driver string) string {
 		name = "external-resizer-" + driver
 	case RoleSnapshotter:
 		name = "external-snapshotter-leader-" + driver
+	case RoleHealthMonitor:
+		name = "external-health-monitor-leader-" + driver
 	default:
 		name = "outrigger-" + role + "-" + driver
 	}

@@ -35,7 +35,7 @@ type row struct {
 
 func rows() []row {
 	return slices.Concat(rowsOfClaims(), rowsOfPods(), rowsOfDrivers(), rowsOfDriverErrors(), rowsOfKeptVolumes(), rowsOfDeletions(),
-		rowsOfFinalizers(), rowsOfResizes(), rowsOfSnapshots())
+		rowsOfFinalizers(), rowsOfResizes(), rowsOfSnapshots(), rowsOfHealth())
 }
 
 func TestFollowingAdviceEndsTheProblemAndLosesNoData(t *testing.T) {

@@ -22,6 +22,9 @@ func policyOptions() harness.Options {
 	if harness.Since("1.34") && !harness.Since("1.36") {
 		o.APIServerArgs = []string{"--feature-gates=MutatingAdmissionPolicy=true", "--runtime-config=admissionregistration.k8s.io/v1beta1=true"}
 	}
+	if harness.Since("1.37") {
+		o.APIServerArgs = []string{"--feature-gates=CSIVolumeHealth=true"}
+	}
 	return o
 }
 

@@ -120,7 +120,9 @@ func TestEachStandInHasUpstreamsEntryPointAndUserAndTheOneLayer(t *testing.T) {
 	for architecture, machine := range map[string]elf.Machine{"amd64": elf.EM_X86_64, "arm64": elf.EM_AARCH64} {
 		_, shared := u.image("outrigger", architecture)
 		root := u.unpack(shared)
-		for _, name := range []string{"csi-provisioner", "csi-attacher", "csi-resizer", "csi-snapshotter", "livenessprobe"} {
+		for _, name := range []string{
+			"csi-provisioner", "csi-attacher", "csi-resizer", "csi-snapshotter", "csi-external-health-monitor-controller", "livenessprobe",
+		} {
 			config, layer := u.image("outrigger-"+name, architecture)
 			if !slices.Equal(config.Entrypoint, []string{"/" + name}) || config.User != "0" || filepath.Base(layer) != filepath.Base(shared) {
 				t.Errorf("%s for %s has %+v and the layer %s", name, architecture, config, layer)

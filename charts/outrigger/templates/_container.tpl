@@ -143,6 +143,9 @@ livenessProbe:
 {{- if has "auditor" $on.roles }}
 {{- include "outrigger.flagsIfSet" (dict "audit-interval" $v.auditor.interval) }}
 {{- end }}
+{{- if has "healthmonitor" $on.granted }}
+{{- include "outrigger.flagsIfSet" (dict "list-volumes-interval" ($v.healthmonitor).interval "monitor-interval" ($v.healthmonitor).interval) }}
+{{- end }}
 {{- if $v.capacity.enabled }}
 - --enable-capacity
 - --capacity-ownerref-level={{ $on.ownerLevel }}

@@ -47,8 +47,14 @@ labels:
     {{- $journals = or $journals .journal -}}
   {{- end -}}
 {{- end -}}
+{{- /* The sidecar itself starts a role that runs with another, so that one needs only its rules. */ -}}
+{{- $granted := $roles -}}
+{{- range include "outrigger.roleTable" . | fromYamlArray -}}
+  {{- if has .runsWith $roles }}{{ $granted = append $granted .name }}{{ end -}}
+{{- end -}}
 {{- $ownerLevel := ternary (ternary 1 2 $perNode) .Values.capacity.ownerLevel (kindIs "invalid" .Values.capacity.ownerLevel) -}}
 roles: {{ toJson $roles }}
+granted: {{ toJson $granted }}
 attacher: {{ has "attacher" $roles }}
 auditor: {{ has "auditor" $roles }}
 journal: {{ and $journals (ne .Values.journal.mode "off") }}

@@ -3,6 +3,7 @@
 - name: provisioner
   onNode: true
   journal: true
+  runsWith: ""
   rules:
     - {group: "", resource: persistentvolumes/status, verbs: [patch], in: cluster, name: "", when: []}
     - {group: "", resource: events, verbs: [create, patch], in: cluster, name: "", when: []}
@@ -34,6 +35,7 @@
 - name: attacher
   onNode: false
   journal: true
+  runsWith: ""
   rules:
     - {group: "", resource: persistentvolumes/status, verbs: [patch], in: cluster, name: "", when: []}
     - {group: "", resource: events, verbs: [create, patch], in: cluster, name: "", when: []}
@@ -52,6 +54,7 @@
 - name: resizer
   onNode: false
   journal: false
+  runsWith: ""
   rules:
     - {group: "", resource: persistentvolumes/status, verbs: [patch], in: cluster, name: "", when: []}
     - {group: "", resource: events, verbs: [create, patch], in: cluster, name: "", when: []}
@@ -66,6 +69,7 @@
 - name: snapshotter
   onNode: true
   journal: false
+  runsWith: ""
   rules:
     - {group: "", resource: events, verbs: [create, patch], in: cluster, name: "", when: []}
     - {group: "snapshot.storage.k8s.io", resource: volumesnapshotcontents, verbs: [get, list, watch, patch], in: cluster, name: "", when: []}
@@ -82,6 +86,7 @@
 - name: recycler
   onNode: false
   journal: false
+  runsWith: ""
   rules:
     - {group: "", resource: persistentvolumes/status, verbs: [patch], in: cluster, name: "", when: []}
     - {group: "", resource: events, verbs: [create, patch], in: cluster, name: "", when: []}
@@ -97,6 +102,7 @@
 - name: auditor
   onNode: true
   journal: false
+  runsWith: ""
   rules:
     - {group: "", resource: events, verbs: [create, patch], in: cluster, name: "", when: []}
     - {group: "", resource: persistentvolumes, verbs: [list, watch], in: cluster, name: "", when: []}
@@ -108,6 +114,19 @@
     - {group: "", resource: configmaps, verbs: [get], in: own, name: "outrigger.attacher.driver-name", when: [journaled]}
     - {group: "snapshot.storage.k8s.io", resource: volumesnapshotcontents, verbs: [list], in: cluster, name: "", when: []}
     - {group: "groupsnapshot.storage.k8s.io", resource: volumegroupsnapshotcontents, verbs: [list], in: cluster, name: "", when: []}
+    - {group: "coordination.k8s.io", resource: leases, verbs: [get, create, update], in: leases, name: "", when: [elected]}
+    - {group: "coordination.k8s.io", resource: leases, verbs: [list, watch], in: leases, name: "", when: [elected]}
+- name: healthmonitor
+  onNode: true
+  journal: false
+  runsWith: "auditor"
+  rules:
+    - {group: "", resource: persistentvolumes/status, verbs: [patch], in: cluster, name: "", when: []}
+    - {group: "", resource: events, verbs: [create, patch], in: cluster, name: "", when: []}
+    - {group: "", resource: persistentvolumes, verbs: [list, watch], in: cluster, name: "", when: []}
+    - {group: "", resource: events, verbs: [list], in: cluster, name: "", when: []}
+    - {group: "", resource: persistentvolumeclaims, verbs: [list, watch], in: cluster, name: "", when: []}
+    - {group: "", resource: persistentvolumeclaims/status, verbs: [patch], in: cluster, name: "", when: []}
     - {group: "coordination.k8s.io", resource: leases, verbs: [get, create, update], in: leases, name: "", when: [elected]}
     - {group: "coordination.k8s.io", resource: leases, verbs: [list, watch], in: leases, name: "", when: [elected]}
 {{- end -}}

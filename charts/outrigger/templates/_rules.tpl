@@ -25,12 +25,12 @@ The rules for a ClusterRole, as items of a list. In a parent chart:
 {{- $on := include "outrigger.features" $ | fromYaml -}}
 {{- $verbs := dict -}}
 {{- range $role := include "outrigger.roleTable" $ | fromYamlArray -}}
-  {{- if has $role.name $on.roles -}}
+  {{- if has $role.name $on.granted -}}
     {{- $places := dict
       "cluster" (list "")
       "own" (list $.Release.Namespace)
       "leases" (list $.Release.Namespace)
-      "work" (list ((get $.Values $role.name).namespace | default $.Release.Namespace))
+      "work" (list ((get $.Values $role.name | default dict).namespace | default $.Release.Namespace))
       "secrets" ($.Values.rbac.secrets.namespaces | default (list "")) -}}
     {{- range $role.rules -}}
       {{- if and (has $namespace (get $places .in)) (not (include "outrigger.unmet" (list $ $on .when))) -}}

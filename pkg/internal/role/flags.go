@@ -12,6 +12,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/validation"
 
 	"github.com/csi-outrigger/outrigger/pkg/internal/queue"
+	"github.com/csi-outrigger/outrigger/pkg/wellknown"
 )
 
 // Flags is the sidecar's flag set. A number must be zero or more, unless it is marked otherwise.
@@ -194,10 +195,14 @@ const LivenessProbe = "livenessprobe"
 
 // Program returns the name of upstream's program for a role, or for LivenessProbe.
 func Program(name string) string {
-	if name == LivenessProbe {
+	switch name {
+	case LivenessProbe:
 		return name
+	case wellknown.RoleHealthMonitor:
+		return "csi-external-health-monitor-controller"
+	default:
+		return "csi-" + name
 	}
-	return "csi-" + name
 }
 
 // FlagNames is a list of flags, separated by white space. A name that ends in "?" is a boolean, which takes no second word.

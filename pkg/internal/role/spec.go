@@ -24,6 +24,8 @@ type Spec struct {
 	OptIn bool
 	// TurnedOnBy, if set, is a flag of its own that runs it whatever --controllers says, unless that flag has its default.
 	TurnedOnBy string
+	// RunsWith, if set, is a role that brings this one along. It is then left out if it lacks a permission, unless it was named too.
+	RunsWith string
 	// NeededIf, if set, lets it be left out when the condition fails and its permissions are missing, unless it was asked for by name.
 	NeededIf Condition
 	// OnNode says what becomes of it under --node-deployment.
@@ -75,6 +77,8 @@ type Needs struct {
 	Conditions map[Condition]bool
 	// WorkNamespace is where its permissions InWorkNamespace apply.
 	WorkNamespace string
+	// Idle, if set, is why the role has nothing to do. It then takes no Lease, and needs no permission.
+	Idle string
 }
 
 // NodePolicy is what becomes of a role under --node-deployment.
@@ -107,7 +111,7 @@ type Guard struct {
 }
 
 // Upstream is one of upstream's sidecars, as `kubectl outrigger migrate` reads it.
-// Its image and its program are named csi-<role> or external-<role>.
+// Its image and its program are named as Program says, or external-<role>.
 type Upstream struct {
 	// Flags are those that it has beyond UpstreamFlags.
 	Flags FlagNames
@@ -119,6 +123,10 @@ type Upstream struct {
 	ReadsKubeconfigVariable bool
 	// OldDefaults are those that its releases have changed.
 	OldDefaults []OldDefault
+	// NotCombined says that upstream's csi-sidecars does not have it.
+	NotCombined bool
+	// KeptFor, if set, is a boolean flag for work that the role does not do. A migration leaves a container alone that has it on.
+	KeptFor string
 }
 
 // OldDefault is the value that a flag had by default before a release. For feature-gates it is one gate.
@@ -157,6 +165,9 @@ func IsDefault(spec Spec) bool { return spec.Default }
 
 // HasUpstream reports whether a role replaces one of upstream's sidecars.
 func HasUpstream(spec Spec) bool { return spec.Upstream != nil }
+
+// IsCombinable reports whether upstream's csi-sidecars can do a role's work, on its own Lease.
+func IsCombinable(spec Spec) bool { return spec.Upstream != nil && !spec.Upstream.NotCombined }
 
 // IsInAll reports whether --controllers=all means a role too.
 func IsInAll(spec Spec) bool { return !spec.OptIn }

@@ -4,6 +4,7 @@ package roles
 import (
 	"github.com/csi-outrigger/outrigger/pkg/internal/controller/attach"
 	"github.com/csi-outrigger/outrigger/pkg/internal/controller/audit"
+	"github.com/csi-outrigger/outrigger/pkg/internal/controller/health"
 	"github.com/csi-outrigger/outrigger/pkg/internal/controller/provision"
 	"github.com/csi-outrigger/outrigger/pkg/internal/controller/recycle"
 	"github.com/csi-outrigger/outrigger/pkg/internal/controller/resize"
@@ -20,5 +21,6 @@ func All() role.List {
 		snapshot.Spec(),
 		recycle.Spec(),
 		audit.Spec(),
+		health.Spec(),
 	}
 }

@@ -37,6 +37,7 @@ func (w *walk) claim(c *corev1.PersistentVolumeClaim, pods []*corev1.Pod) {
 		}
 	}
 	w.warnings(c)
+	w.health(c)
 }
 
 func (w *walk) namedVolume(c *corev1.PersistentVolumeClaim, pods []*corev1.Pod) {

@@ -44,12 +44,13 @@ const outriggerMark = "-outrigger-"
 // Leaders returns the state of a role's Lease in each namespace that has one. That of csi-sidecars counts while it is held.
 func (s *ClusterState) Leaders(role, driver string) (all []Leader) {
 	spec, _ := roles.All().Named(role)
+	isCombinable := spec.Upstream != nil && !spec.Upstream.NotCombined
 	name, combined := spec.Lease(driver), wellknown.CombinedLeaseName(driver)
 	for i := range s.Leases {
 		switch lease := &s.Leases[i]; {
 		case lease.Name == name:
 			all = append(all, s.readLease(role, lease))
-		case lease.Name == combined && spec.Upstream != nil && s.readLease(role, lease).Live:
+		case lease.Name == combined && isCombinable && s.readLease(role, lease).Live:
 			all = append(all, s.readLease(role, lease))
 		}
 	}

@@ -41,6 +41,7 @@ func (v *view) rollback(driver string) Rollback {
 	v.checkClasses(&r, driver)
 	v.checkVolumes(&r, driver)
 	v.checkSharing(&r, driver)
+	v.checkHealth(&r, driver)
 	v.checkSnapshots(&r, driver)
 	needed := []Kind{Journals, Leases, Classes, Volumes}
 	if slices.ContainsFunc(v.AttacherJournals, func(j Journal) bool { return j.Driver == driver && len(j.AttacherRecords) > 0 }) {

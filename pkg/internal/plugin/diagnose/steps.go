@@ -53,6 +53,7 @@ const (
 	readCrashLog   harmless = "Read why: kubectl logs -n %s %s --all-containers --previous"
 	findController harmless = "A sidecar also gives up its Lease when the driver stays down. " +
 		"Look at the driver's controller pods: kubectl get pods -n %s"
+	mendVolume   harmless = "Keep the claim, back up its data if you can, and ask the storage's administrator to check the volume."
 	findRival    harmless = "Find the other sidecar, and stop it: kubectl outrigger doctor %s"
 	createSecret harmless = "Create it, with the driver's keys in place of KEY=VALUE: " +
 		"kubectl create secret generic %s -n %s --from-literal=KEY=VALUE"

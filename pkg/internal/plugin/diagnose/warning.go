@@ -36,7 +36,7 @@ func (w *walk) warnings(objects ...metav1.Object) {
 
 // OnlyWarns reports whether Warnings are all that is wrong.
 func (r Report) OnlyWarns() bool {
-	isWarning := func(f Finding) bool { return f.Code == "Warning" }
+	isWarning := func(f Finding) bool { return f.Code == "Warning" || f.Code == "VolumeUnhealthy" }
 	isWorse := func(f Finding) bool { return f.Verdict != OK && !isWarning(f) }
 	return slices.ContainsFunc(r.Findings, isWarning) && !slices.ContainsFunc(r.Findings, isWorse)
 }
@@ -53,6 +53,8 @@ func (v *view) isOver(o metav1.Object, e *corev1.Event) bool {
 		wellknown.ReasonResizing, wellknown.ReasonVolumeResizeFailed, wellknown.ReasonVolumeModifyFailed,
 		wellknown.ReasonSnapshotCreationFailed, wellknown.ReasonSnapshotCheckFailed, wellknown.ReasonSnapshotDeleteError:
 		return true // while one of these holds, the object's own state gives a finding
+	case wellknown.ReasonVolumeAbnormal:
+		return true // it has a finding of its own
 	case wellknown.ReasonAttachFailed, wellknown.ReasonAttachmentLost:
 		return v.read(Volumes, Attachments) || isFollowedBy(wellknown.ReasonAttachSucceeded)
 	case wellknown.ReasonDetachFailed:

@@ -31,7 +31,7 @@ func (in *Installation) swapped(s Sidecar) []string {
 }
 
 func (in *Installation) willBeSwapped(s Sidecar) bool {
-	return s.Sidecar == diagnose.Upstream && !s.isCombined && slices.Contains(in.swapped(s), s.Roles[0])
+	return s.Sidecar == diagnose.Upstream && !s.isCombined && !s.isKept && slices.Contains(in.swapped(s), s.Roles[0])
 }
 
 // asAdmitted returns a template's sidecar as a new pod will have it.
@@ -113,7 +113,7 @@ func (c checkUp) advisePolicy(s Sidecar) {
 }
 
 // taggedImage also keeps what a shell would read out of a command that is to be pasted.
-var taggedImage = regexp.MustCompile(`^([\w./:-]*outrigger)(?:-csi-[a-z]+)?(:[\w.-]+)?(?:@sha256:\w+)?$`)
+var taggedImage = regexp.MustCompile(`^([\w./:-]*outrigger)(?:-csi-[a-z-]+)?(:[\w.-]+)?(?:@sha256:\w+)?$`)
 
 // mainImage returns the image that a sidecar's is, or is a stand-in of. It is "" if the name does not tell.
 func (s Sidecar) mainImage() string {

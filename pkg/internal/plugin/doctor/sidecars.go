@@ -34,6 +34,8 @@ type Sidecar struct {
 	words []string
 	// isCombined says that it is upstream's csi-sidecars.
 	isCombined bool
+	// isKept says that no migration or policy replaces it.
+	isKept bool
 	// isStandIn says that its image takes the place of one of upstream's.
 	isStandIn bool
 }
@@ -96,6 +98,7 @@ func readSidecar(c corev1.Container, namespace string) Sidecar {
 	s.image, s.socket = c.Image, socketOf(c, cmp.Or(s.flag("csi-address"), "/run/csi/socket"))
 	container := sidecars.Container{Name: c.Name, Image: c.Image, Words: s.words}
 	names := []string{container.Upstream()}
+	s.isKept = sidecars.Container{Name: c.Name, Image: c.Image, Words: slices.Concat(c.Command, c.Args)}.KeptFor() != ""
 	if container.IsCombined() {
 		s.isCombined, names = true, strings.Split(strings.ReplaceAll(s.flag("controllers"), " ", ""), ",")
 	}

@@ -69,7 +69,8 @@ func (a additions) addTo(s *sidecar) {
 func (s *sidecar) takes(flag string) bool {
 	runs := func(name string) bool {
 		spec, _ := roles.All().Named(name)
-		return slices.Contains(s.roles, name) || spec.TurnedOnBy != "" && slices.Contains(s.roles, wellknown.RoleProvisioner)
+		mayBeTurnedOn := spec.TurnedOnBy != "" && slices.Contains(s.roles, wellknown.RoleProvisioner)
+		return slices.Contains(s.roles, name) || mayBeTurnedOn || spec.RunsWith != "" && s.runs(spec)
 	}
 	owners := ownFlags()[flag].Roles
 	return s.hasRole() && (len(owners) == 0 || slices.ContainsFunc(owners, runs))
@@ -107,11 +108,14 @@ func (s *sidecar) checkOwnFlags() error {
 	return nil
 }
 
-// runningRoles are the roles of an Outrigger, with those that a flag turns on.
+// runningRoles are the roles of an Outrigger, with those that a flag or another role turns on.
 func (s *sidecar) runningRoles() role.List {
-	return slices.DeleteFunc(roles.All(), func(spec role.Spec) bool {
-		byAll := slices.Contains(s.roles, "all") && role.IsInAll(spec)
-		byFlag := spec.TurnedOnBy != "" && !slices.Contains([]string{"", "false", "0s"}, canonical(s.value(spec.TurnedOnBy)))
-		return !slices.Contains(s.roles, spec.Name) && !byAll && !byFlag
-	})
+	return slices.DeleteFunc(roles.All(), func(spec role.Spec) bool { return !s.runs(spec) })
+}
+
+func (s *sidecar) runs(spec role.Spec) bool {
+	byAll := slices.Contains(s.roles, "all") && role.IsInAll(spec)
+	byFlag := spec.TurnedOnBy != "" && !slices.Contains([]string{"", "false", "0s"}, canonical(s.value(spec.TurnedOnBy)))
+	other, hasOther := roles.All().Named(spec.RunsWith)
+	return slices.Contains(s.roles, spec.Name) || byAll || byFlag || hasOther && s.runs(other)
 }

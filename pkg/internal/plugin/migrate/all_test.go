@@ -81,7 +81,7 @@ func TestAListFoldsOnlyThoseSidecars(t *testing.T) {
 	same(t, "outrigger-resizer --controllers=resizer --leader-election --worker-threads=7 --resync=1h --http-endpoint=:2", got[2])
 
 	_, err := migrate.Rewrite([]byte(fiveSidecars), migrate.Options{Controllers: []string{"sizer"}})
-	contains(t, err.Error(), "resizer, snapshotter, livenessprobe")
+	contains(t, err.Error(), "resizer, snapshotter, healthmonitor, livenessprobe")
 }
 
 func TestALivenessProbeAloneKeepsItsAddressAndGetsNoPermission(t *testing.T) {

@@ -20,7 +20,7 @@ const combinedProgram = "csi-sidecars"
 // combinedSpec describes that program as if it were one more sidecar.
 func combinedSpec() role.Spec {
 	flags := []string{"controllers", "master", "resync"}
-	for _, spec := range slices.DeleteFunc(roles.All(), func(spec role.Spec) bool { return !role.HasUpstream(spec) }) {
+	for _, spec := range slices.DeleteFunc(roles.All(), func(spec role.Spec) bool { return !role.IsCombinable(spec) }) {
 		for word := range strings.FieldsSeq(string(role.UpstreamFlags + " " + spec.Upstream.Flags)) {
 			flags = append(flags, spec.Name+"-"+word)
 		}
@@ -57,7 +57,7 @@ func readCombined(w *workload, container *yaml.Node) (*sidecar, error) {
 		return nil, errors.New("its --controllers names none")
 	}
 	for _, name := range s.roles {
-		if spec, known := roles.All().Named(name); !known || !role.HasUpstream(spec) {
+		if spec, known := roles.All().Named(name); !known || !role.IsCombinable(spec) {
 			return nil, fmt.Errorf("its --controllers has %q, which Outrigger cannot stand in for", name)
 		}
 		if !slices.Contains(w.choice, name) {

@@ -198,6 +198,10 @@ func (w *workload) readSidecars(file *manifest.File, list *yaml.Node) (found []*
 			continue
 		}
 		for _, container := range byRole[spec.Name] {
+			if c := identify(container); c.KeptFor() != "" {
+				w.notef("kept %s, because Outrigger does not do what its --%s does. Remove that flag to fold it too.", c.Name, c.KeptFor())
+				continue
+			}
 			if len(found) == maxSidecars {
 				return nil, w.cannotReplace(file, container, fmt.Errorf("the pod has over %d sidecars; split it", maxSidecars))
 			}

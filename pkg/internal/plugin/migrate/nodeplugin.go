@@ -32,7 +32,7 @@ func (w *workload) spareNodePlugin() {
 		switch c := identify(container); {
 		case c.Upstream() == role.LivenessProbe:
 			hasProbe = true
-		case c.IsCombined(), slices.Contains(w.choice, c.Upstream()):
+		case c.IsCombined(), slices.Contains(w.choice, c.Upstream()) && c.KeptFor() == "":
 			return
 		}
 	}

@@ -32,7 +32,7 @@ func (w *workload) noteLeftOver() {
 	var left []string
 	for _, container := range manifest.Items(w.pod, "spec", "containers") {
 		name := identify(container).Upstream()
-		isSpared := name == role.LivenessProbe && w.keepsProbe
+		isSpared := name == role.LivenessProbe && w.keepsProbe || identify(container).KeptFor() != ""
 		if name != "" && !isSpared && !slices.Contains(w.choice, name) {
 			left = append(left, manifest.Text(container, "name"))
 		}

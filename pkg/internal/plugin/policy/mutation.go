@@ -30,12 +30,13 @@ object.spec.?initContainers.orValue([]).transformList(i, c, {"path": dyn("/spec/
   "path": c.path,
   "spec": c.spec,
   "image": c.image,
+  "words": c.words,
   "role": dyn((c.image.replace(":", "_") + (c.words.exists(w, w.contains("-csi-address")) ? "_csi-" + c.spec.name : ""))
     .find(%s).find(%s).replace("-", ""))
 })`
 
 	// A stand-in has no shell, so a container that a script starts would never run again.
-	swappedContainers = `variables.upstream.filter(c, c.role in variables.images &&
+	swappedContainers = `variables.upstream.filter(c, c.role in variables.images && %s &&
   (!has(c.spec.command) || c.spec.command[0].find("[^/]*$").matches(%s) && !c.spec.command[0].endsWith(".sh")))`
 )
 
@@ -46,15 +47,27 @@ func variables(chosen []string, image standIns) []admissionv1.Variable {
 		programs = append(programs, fmt.Sprintf("%q: %q", name, "/"+role.Program(name)))
 	}
 	anyRole := strings.Join(roles.All().Names(role.HasUpstream), "|")
-	upstream := fmt.Sprintf(upstreamsContainers, strconv.Quote(sidecars.NamePattern()), strconv.Quote(anyRole+"|liveness-?probe"))
+	upstream := fmt.Sprintf(upstreamsContainers, strconv.Quote(sidecars.NamePattern()), strconv.Quote(anyRole+"|liveness-?probe|health-monitor"))
 	return []admissionv1.Variable{
 		{Name: "images", Expression: "{\n" + strings.Join(images, ",\n") + "\n}"},
 		{Name: "programs", Expression: "{" + strings.Join(programs, ", ") + "}"},
 		{Name: "containers", Expression: containersOfPod},
 		{Name: "described", Expression: describedContainers},
 		{Name: "upstream", Expression: upstream},
-		{Name: "swapped", Expression: fmt.Sprintf(swappedContainers, strconv.Quote("^("+anyRole+")$|"+sidecars.NamePattern()))},
+		{Name: "swapped", Expression: fmt.Sprintf(swappedContainers, isNotKept(), strconv.Quote("^("+anyRole+")$|"+sidecars.NamePattern()))},
 	}
+}
+
+// isNotKept holds for a container that does no work which its stand-in would not do.
+func isNotKept() string {
+	var flags []string
+	for _, spec := range roles.All() {
+		if spec.Upstream != nil && spec.Upstream.KeptFor != "" {
+			flags = append(flags, spec.Upstream.KeptFor)
+		}
+	}
+	isGiven, isOff := "^--?("+strings.Join(flags, "|")+")(=|$)", "=(0|f|F|false|False|FALSE)$"
+	return fmt.Sprintf("!c.words.exists(w, w.matches(%q) && !w.matches(%q))", isGiven, isOff)
 }
 
 // patch is one expression, so that a pod gets all of it or none.

@@ -15,7 +15,9 @@ func Of(pod *corev1.PodSpec) (all []Container) {
 }
 
 // NamePattern is a regular expression for the names that Named knows.
-func NamePattern() string { return livenessName.String() + "|" + upstreamName.String() }
+func NamePattern() string {
+	return livenessName.String() + "|" + healthName.String() + "|" + upstreamName.String()
+}
 
 // IsRegistrar reports whether the container registers a node plugin with the kubelet.
 func (c Container) IsRegistrar() bool { return c.mentions("-kubelet-registration-path") }

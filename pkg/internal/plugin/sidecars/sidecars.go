@@ -11,6 +11,7 @@ import (
 
 	"github.com/csi-outrigger/outrigger/pkg/internal/role"
 	"github.com/csi-outrigger/outrigger/pkg/internal/roles"
+	"github.com/csi-outrigger/outrigger/pkg/wellknown"
 )
 
 // Vendors rebuild the sidecars as ose-csi-external-attacher-rhel9, mirrored-sig-storage-csi-provisioner and the like.
@@ -18,6 +19,8 @@ var (
 	anyRole      = strings.Join(roles.All().Names(role.HasUpstream), "|")
 	upstreamName = regexp.MustCompile(`(?:^|[-_.])(?:csi|external)[-_](` + anyRole + `)(?:$|[-_.])`)
 	livenessName = regexp.MustCompile(`(?:^|[-_.])liveness-?probe(?:$|[-_.])`)
+	// Its agent, which ran on the nodes, is another program.
+	healthName   = regexp.MustCompile(`(?:^|[-_.])(?:csi|external)[-_]health-monitor-controller(?:$|[-_.])`)
 	combinedName = regexp.MustCompile(`(?:^|[-_.])csi-sidecars(?:$|[-_.])`)
 	releaseInTag = regexp.MustCompile(`(?:^|[-_])v?(\d+)\.(\d+)\.\d`)
 )
@@ -33,6 +36,9 @@ type Container struct {
 func Named(name string) string {
 	if livenessName.MatchString(name) {
 		return role.LivenessProbe
+	}
+	if healthName.MatchString(name) {
+		return wellknown.RoleHealthMonitor
 	}
 	if match := upstreamName.FindStringSubmatch(name); match != nil {
 		return match[1]
@@ -63,6 +69,22 @@ func (c Container) Upstream() string {
 		name = Named("csi-" + c.Name)
 	}
 	return name
+}
+
+// KeptFor returns a flag with which one of upstream's containers does work that Outrigger would not, or "".
+// A value that comes from a variable counts as true.
+func (c Container) KeptFor() string {
+	spec, _ := roles.All().Named(c.Upstream())
+	if spec.Upstream == nil || spec.Upstream.KeptFor == "" {
+		return ""
+	}
+	for _, word := range c.Words {
+		name, value, _ := strings.Cut(strings.TrimLeft(word, "-"), "=")
+		if isOn, err := strconv.ParseBool(value); name == spec.Upstream.KeptFor && (isOn || err != nil) {
+			return name
+		}
+	}
+	return ""
 }
 
 // IsCombined reports whether the container is upstream's csi-sidecars, which runs several controllers.

@@ -54,7 +54,8 @@ func chartTable(all role.List) string {
 	out.WriteString("{{/* Written by `make generate` from each role's Spec. */}}\n")
 	out.WriteString("{{- define \"outrigger.roleTable\" -}}\n")
 	for _, spec := range all {
-		fmt.Fprintf(&out, "- name: %s\n  onNode: %t\n  journal: %t\n  rules:\n", spec.Name, spec.OnNode == role.AlsoOnNode, spec.Journal != nil)
+		fmt.Fprintf(&out, "- name: %s\n  onNode: %t\n  journal: %t\n  runsWith: %q\n  rules:\n",
+			spec.Name, spec.OnNode == role.AlsoOnNode, spec.Journal != nil, spec.RunsWith)
 		for _, p := range all.Permissions(spec) {
 			fmt.Fprintf(&out, "    - {group: %q, resource: %s, verbs: [%s], in: %s, name: %q, when: [%s]}\n",
 				p.Group, p.Resource, strings.ReplaceAll(p.Verbs, " ", ", "), cmp.Or(p.In, "cluster"), objectOf(p), joinConditions(p.When))

@@ -12,6 +12,8 @@ import (
 type habit struct {
 	name            string
 	immediate, late *storagev1.StorageClass
+	// withSource is set only for the habit "none".
+	withSource *copyClass
 	// shares says that namesakes share their storage.
 	shares bool
 	// manyNodes says that the habit shows only on a volume that is attached to several nodes.
@@ -33,6 +35,7 @@ func tags(class *storagev1.StorageClass) {
 
 func (w *world) createHabits() {
 	s, trash := w.s, harness.Param(wellknown.ClassDeleteAfter, w.lease.String())
+	w.noHabit.withSource = newCopyClass(s)
 	w.tagged = []habit{habit{name: "tags"}.create(s, tags), habit{name: "tags-and-trash"}.create(s, tags, trash)}
 	w.habits = append(w.habits, w.tagged...)
 	if w.plain {

@@ -157,7 +157,7 @@ func (l *life) useAndEnd() (err error) {
 	case use < 13:
 		// Its source goes while it may still be in doubt.
 		clone := &life{world: l.world, ctx: l.ctx, dice: l.dice, habit: l.habit}
-		clone.claim = l.s.NewClaim("clone-of-"+l.claim.Name, l.habit.immediate, harness.CloneOf(l.claim), harness.Size(grownSize))
+		clone.claim = l.newCopy("clone-of-"+l.claim.Name, harness.CloneOf(l.claim))
 		l.report.add("clones", 1)
 		err = clone.begin(abandoned)
 	case use < 14:

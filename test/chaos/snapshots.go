@@ -117,7 +117,7 @@ func (s *snapshotLife) useAndAwaitGone() error {
 func (s *snapshotLife) restore() error {
 	s.report.add(countRestores, 1)
 	restored := &life{world: s.world, ctx: s.ctx, dice: s.dice, habit: s.habit}
-	restored.claim = s.s.NewClaim("restore-of-"+s.claim.Name, s.habit.immediate, harness.RestoreOf(s.snapshot), harness.Size(grownSize))
+	restored.claim = s.newCopy("restore-of-"+s.claim.Name, harness.RestoreOf(s.snapshot))
 	if s.chance(0.5) {
 		return restored.begin(abandoned)
 	}

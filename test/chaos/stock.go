@@ -70,6 +70,7 @@ func (w *world) settle() {
 	for _, violation := range slices.Compact(slices.Sorted(slices.Values(w.violations()))) {
 		w.report.problem(unsafe, "%s", violation)
 	}
+	w.judgeCopies()
 	w.judgeRetained()
 	w.countGivenUp()
 	w.revive()

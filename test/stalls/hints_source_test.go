@@ -33,6 +33,7 @@ func followedElsewhere() map[string][]string {
 		"orphan.explainRetry":                   {"TestADismissedRecordIsGivenUpAtOnceAndByName"},
 		"plan.Planner.place":                    {"TestZonesThatCannotBeUsedAreAWarningUntilANodeAppears"},
 		"plan.Planner.readAttributes":           {inputs},
+		"provision.nodeSelector.awaitTaker":     {"TestOnNodesACopyWaitsAloudForTheSidecarOfItsSource"},
 		"reclaim.deleter.prepare":               {inputs},
 		"reclaim.deleter.send":                  {waits},
 		"reclaim.target.waitFor":                {waits},

@@ -52,7 +52,7 @@ func TestFollowingAHintEndsTheFailureAndDestroysNothing(t *testing.T) {
 }
 
 func hints() []hint {
-	return slices.Concat(hintsOfClaims(), hintsOfClones(), hintsOfRestores(), hintsOfResizes(),
+	return slices.Concat(hintsOfClaims(), hintsOfClones(), hintsOfRestores(), hintsOfPlaces(), hintsOfResizes(),
 		hintsOfAttachments(), hintsOfDeletions(), hintsOfRecycling(), hintsOfSnapshots())
 }
 

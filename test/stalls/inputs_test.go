@@ -104,7 +104,7 @@ func fixedFields() []string {
 
 func inputs() map[string]input {
 	all := map[string]input{}
-	for _, part := range []map[string]input{inputsOfCreates(), inputsOfVolumes(), inputsOfResizes(), inputsOfSnapshots()} {
+	for _, part := range []map[string]input{inputsOfCreates(), inputsOfPlaces(), inputsOfVolumes(), inputsOfResizes(), inputsOfSnapshots()} {
 		maps.Copy(all, part)
 	}
 	for field, use := range usesOfSecrets() {

@@ -88,7 +88,7 @@ func TestEveryWaitHasARow(t *testing.T) {
 }
 
 func waits() []wait {
-	return slices.Concat(waitsOfClaims(), waitsForSharedStorage(), waitsOfDeletions(), waitsOfAttachments(),
+	return slices.Concat(waitsOfClaims(), waitsForSourceNodes(), waitsForSharedStorage(), waitsOfDeletions(), waitsOfAttachments(),
 		waitsOfVanishedAttachments(), waitsOfResizes(), waitsOfSnapshots(), waitsOfRecycling())
 }
 

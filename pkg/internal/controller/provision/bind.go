@@ -48,6 +48,7 @@ func (p *pass) bind(ctx context.Context) (*corev1.PersistentVolume, error) {
 	if err := p.creator.Successors.MakeWay(ctx, pv); err != nil {
 		return nil, err
 	}
+	p.announcePlace()
 	return pv, nil
 }
 

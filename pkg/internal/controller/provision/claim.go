@@ -71,13 +71,19 @@ func (c *claimReconciler) sync(ctx context.Context, claim *corev1.PersistentVolu
 	if err := c.nodes.full.await(claim); err != nil {
 		return err
 	}
+	class := c.cluster.Classes.Get(translate.ClassOf(claim))
+	if c.nodes.needsTaker(claim, class) {
+		_, name := c.records.Attempts.Next(claim.UID)
+		if err := c.nodes.take(ctx, claim, class, name); err != nil {
+			return err
+		}
+	}
 	// Until the journal has been read, it is not known which of the claim's names are used up.
 	journalErr := c.records.WaitRead(ctx)
 	// A forged record can pair this claim's UID with another's name, and so with its storage.
 	if r := c.records.Attempts.Current(claim.UID); r != nil && journalErr == nil && r.ClaimKey() == keyOf(claim) {
 		return c.resume(ctx, claim, r)
 	}
-	class := c.cluster.Classes.Get(translate.ClassOf(claim))
 	if due, err := c.isDue(ctx, claim, class); !due {
 		return err
 	}
@@ -137,6 +143,9 @@ func (c *claimReconciler) Provision(
 	}
 	if planned.Err != nil {
 		return nil, planned.WakeOnInputs(c.nodes.reconsider(ctx, claim, planned))
+	}
+	if planned.Origin.Here && !isTaken(claim) {
+		return nil, queue.Racef("the claim's source has just been found")
 	}
 	if err := c.trash.Admit(claim.Namespace, class); err != nil {
 		return nil, err

@@ -110,7 +110,8 @@ func (p *pass) observe() (s situation, waits bool) {
 	sameRequest := planned.Err == nil && !s.requestChanged && planIsForSelected
 	s.nodeGone = planned.NodeGone && planIsForSelected
 	s.nodeUnfit = planned.NodeError() != nil
-	s.onRequestedNode = p.hasTopology && selected != "" && (selected == r.Intent.Node || sameRequest)
+	anyNodeIsAlike := r.Intent.IsWithSource() && r.Intent.Node == ""
+	s.onRequestedNode = p.hasTopology && selected != "" && !anyNodeIsAlike && (selected == r.Intent.Node || sameRequest)
 	if r.Volume == nil {
 		return s, true
 	}
@@ -131,14 +132,19 @@ func (p *pass) isNameSpoilt() bool {
 // reachesVolume reports whether a claim with a selected node, or none, can still use the volume that was made for it.
 func (p *pass) reachesVolume(selected string) bool {
 	requested, accessible := p.record.Intent.Node, p.record.Volume.GetAccessibleTopology()
+	hasVolume := func(segment topology.Segment) bool { return topology.Reaches(segment, accessible) }
 	switch here := p.cluster.Scope.Node; {
 	case here != "":
 		return selected == here
 	case !p.hasTopology || len(accessible) == 0:
 		return true
+	case p.plan.Err != nil && p.record.Intent.IsWithSource():
+		return true
+	case p.plan.Intent.IsWithSource():
+		// The pod follows its volume.
+		return !p.plan.Supersedes(p.record.Intent) || slices.ContainsFunc(p.plan.Intent.Segments, hasVolume)
 	case selected == "" && requested == "":
 		// Its nodes may all have left, or its class may no longer allow the place.
-		hasVolume := func(segment topology.Segment) bool { return topology.Reaches(segment, accessible) }
 		offered := p.plan.Intent.Segments
 		return !p.plan.Supersedes(p.record.Intent) || len(offered) == 0 || slices.ContainsFunc(offered, hasVolume)
 	}

@@ -32,20 +32,32 @@ type nodeSelector struct {
 	full    fullNodes
 	// since holds when each claim began to wait for its node, or for its turn to select one.
 	since syncx.Map[types.UID, time.Time]
+	// located holds when each claim's source was found, under --node-deployment.
+	located syncx.Map[types.UID, time.Time]
 }
 
 // waited returns the time since it was first asked about a claim with its present node.
 func (n *nodeSelector) waited(claim *corev1.PersistentVolumeClaim) time.Duration {
-	if n.since.Get(claim.UID).IsZero() {
-		n.since.Set(claim.UID, time.Now())
-	}
-	return time.Since(n.since.Get(claim.UID))
+	return sinceFirstAsked(&n.since, claim.UID)
 }
 
-func (n *nodeSelector) forget(claim types.UID) { n.since.Delete(claim) }
+func sinceFirstAsked(times *syncx.Map[types.UID, time.Time], claim types.UID) time.Duration {
+	if times.Get(claim).IsZero() {
+		times.Set(claim, time.Now())
+	}
+	return time.Since(times.Get(claim))
+}
+
+func (n *nodeSelector) forget(claim types.UID) {
+	n.since.Delete(claim)
+	n.located.Delete(claim)
+}
 
 // reconsider returns a plan's error, and hands the claim back to the scheduler if that is its node's fault.
 func (n *nodeSelector) reconsider(ctx context.Context, claim *corev1.PersistentVolumeClaim, planned *plan.Plan) error {
+	if errors.Is(planned.Err, plan.ErrSourceElsewhere) {
+		return n.awaitTaker(claim, planned)
+	}
 	nodeErr := planned.NodeError()
 	if nodeErr == nil {
 		return planned.Err
@@ -75,7 +87,7 @@ func (n *nodeSelector) reschedule(ctx context.Context, claim *corev1.PersistentV
 	if node == "" {
 		return cause
 	}
-	if err := n.setSelectedNode(ctx, claim, node, ""); err != nil {
+	if err := n.setSelectedNode(ctx, claim, "", ""); err != nil {
 		return fmt.Errorf("%w, and the claim cannot be handed back to the scheduler: %w", cause, err)
 	}
 	n.metrics.provisionFailed(claim)
@@ -84,18 +96,24 @@ func (n *nodeSelector) reschedule(ctx context.Context, claim *corev1.PersistentV
 	return queue.Retryf("handed back to the scheduler").ShowAs(queue.Deferred)
 }
 
-// setSelectedNode does nothing if the claim's node is no longer from.
-func (n *nodeSelector) setSelectedNode(ctx context.Context, claim *corev1.PersistentVolumeClaim, from, to string) error {
+// setSelectedNode also sets wellknown.AnnTakenBy. It does nothing if either has changed meanwhile.
+func (n *nodeSelector) setSelectedNode(ctx context.Context, claim *corev1.PersistentVolumeClaim, node, taken string) error {
 	c := n.env.Cluster
+	wanted := map[string]string{wellknown.AnnSelectedNode: node, wellknown.AnnTakenBy: taken}
 	return retry.RetryOnConflict(retry.DefaultRetry, func() error {
 		// Upstream's RBAC allows update but not patch, so the whole object must be read.
 		live, err := c.LiveClaim(ctx, report.ClaimOf(claim))
-		if !c.NeedsVolume(live) || live.Annotations[wellknown.AnnSelectedNode] != from {
+		if !c.NeedsVolume(live) {
 			return err
 		}
-		delete(live.Annotations, wellknown.AnnSelectedNode)
-		if to != "" {
-			live.Annotations[wellknown.AnnSelectedNode] = to
+		for key, value := range wanted {
+			if live.Annotations[key] != claim.Annotations[key] {
+				return nil
+			}
+			delete(live.Annotations, key)
+			if value != "" {
+				live.Annotations[key] = value
+			}
 		}
 		updated, err := c.Client.CoreV1().PersistentVolumeClaims(claim.Namespace).Update(ctx, live, metav1.UpdateOptions{})
 		return cluster.ApplyResult(c.Claims, updated, err)
@@ -120,10 +138,10 @@ func (n *nodeSelector) selectOwnNode(
 	}
 
 	own := n.env.Cluster.Scope.Node
-	here := claim.DeepCopy()
-	here.Annotations[wellknown.AnnSelectedNode] = own
-	planned := n.planner.Plan(ctx, here, class, name)
+	planned := n.planHere(ctx, claim, class, name)
 	switch {
+	case errors.Is(planned.Err, plan.ErrSourceElsewhere):
+		return n.awaitTaker(claim, planned)
 	case errors.Is(planned.Err, plan.ErrPopulator) || planned.NodeError() != nil:
 		return nil
 	case planned.Err != nil:
@@ -138,7 +156,19 @@ func (n *nodeSelector) selectOwnNode(
 	if !room {
 		return n.waitForRoom(claim)
 	}
-	return n.setSelectedNode(ctx, claim, "", own)
+	if planned.Origin.Here {
+		return n.setSelectedNode(ctx, claim, own, takenBy(claim, own))
+	}
+	return n.setSelectedNode(ctx, claim, own, "")
+}
+
+// planHere plans as if this sidecar's node were selected.
+func (n *nodeSelector) planHere(
+	ctx context.Context, claim *corev1.PersistentVolumeClaim, class *storagev1.StorageClass, name string,
+) *plan.Plan {
+	here := claim.DeepCopy()
+	here.Annotations[wellknown.AnnSelectedNode] = n.env.Cluster.Scope.Node
+	return n.planner.Plan(ctx, here, class, name)
 }
 
 // isOnAnotherNode reports whether a data source, which may be nil, is a volume that this node does not have.

@@ -47,7 +47,7 @@ func (p *pass) follow(ctx context.Context, then sequel, s situation) error {
 	case thenAwaitNode:
 		return queue.Racef("waiting for the scheduler").After(schedulerPatience - p.nodes.waited(p.claim))
 	case thenLeaveFullNode:
-		return p.nodes.leaveFullNode(ctx, p.claim, p.last.Err)
+		return p.nodes.leaveFullNode(ctx, p.claim, p.refusal())
 	case thenLeaveGoneNode:
 		return p.nodes.reschedule(ctx, p.claim, p.plan.Err)
 	case thenReconsiderNode:
@@ -57,7 +57,7 @@ func (p *pass) follow(ctx context.Context, then sequel, s situation) error {
 	case thenSayKept:
 		return explainKept(s)
 	default:
-		return p.last.Err
+		return p.explainPlace()
 	}
 }
 

@@ -148,6 +148,7 @@ func (p *provisioner) classChanged(old, now *storagev1.StorageClass) {
 	}
 	for claim := range p.cluster.Claims.All() {
 		if p.cluster.NeedsVolume(claim) && translate.ClassOf(claim) == now.Name {
+			p.nodes.full.byClaim.Delete(claim.UID)
 			p.claims.Wake(keyOf(claim))
 		}
 	}

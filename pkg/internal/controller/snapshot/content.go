@@ -13,6 +13,7 @@ import (
 
 	"github.com/csi-outrigger/outrigger/pkg/internal/cluster"
 	"github.com/csi-outrigger/outrigger/pkg/internal/mark"
+	"github.com/csi-outrigger/outrigger/pkg/internal/topology"
 	"github.com/csi-outrigger/outrigger/pkg/wellknown"
 )
 
@@ -43,6 +44,8 @@ type snapshot struct {
 	size    int64
 	// group is the handle of the group that it is a member of, and volume that of its source.
 	group, volume string
+	// place is where the driver says that it can be restored. No status has it.
+	place topology.Place
 	// members are those of a group.
 	members []snapshot
 }

@@ -39,6 +39,9 @@ func (cr *creator) sendFirst(ctx context.Context, c *content) error {
 	if err != nil {
 		return err
 	}
+	if err := cr.progress.awaitSourcePV(ctx, c); err != nil {
+		return err
+	}
 	prepared, release, err := cr.calls.prepare(ctx, c, driver.OpSnapshot, c.secret())
 	if err != nil {
 		return err
@@ -100,6 +103,7 @@ func (cr *creator) send(ctx context.Context, c *content, r *request, prepared *c
 
 // storeFirst puts the handle in the status, which ends the doubt. Only then do the marks go.
 func (cr *creator) storeFirst(ctx context.Context, c *content, made snapshot) error {
+	cr.progress.notePlace(c, made.place.String())
 	err := cr.progress.storeSnapshot(ctx, c, made)
 	if errors.Is(err, errGone) {
 		// Nothing is left to try again for, and the log has it too.
@@ -181,6 +185,9 @@ func (cr *creator) storeProgress(ctx context.Context, c *content, found snapshot
 		return queue.Retry(mistake{fmt.Errorf("the driver answered with snapshot %s, and this one is %s", found.handle, handle)}).
 			WithHint("The backend may have lost one and made the other. Take a new " + c.names.kind + ", and look for both in the backend. " +
 				"What they hold is destroyed if you delete this " + c.names.kind + ", or the other snapshot in the backend")
+	}
+	if err := cr.progress.learnPlace(ctx, c, found); err != nil {
+		return err
 	}
 	if err := cr.progress.storeSnapshot(ctx, c, found); err != nil {
 		return err

@@ -184,6 +184,7 @@ func (d *deleter) checkImport(ctx context.Context, c *content) error {
 			patch.Annotations[c.names.beingDeleted], patch.Annotations[wellknown.AnnImportChecked] = nil, new(c.copyMark())
 		}
 	}
+	d.progress.addPlace(c, patch)
 	return d.kind.store().PatchMetadata(ctx, c, patch)
 }
 

@@ -14,6 +14,7 @@ import (
 	"k8s.io/utils/ptr"
 
 	"github.com/csi-outrigger/outrigger/pkg/internal/call"
+	"github.com/csi-outrigger/outrigger/pkg/internal/cluster"
 	"github.com/csi-outrigger/outrigger/pkg/internal/queue"
 	"github.com/csi-outrigger/outrigger/pkg/internal/report"
 	"github.com/csi-outrigger/outrigger/pkg/internal/syncx"
@@ -22,7 +23,8 @@ import (
 
 // progress keeps track of how far each content has come: in its marks and its status, and in this term's memory.
 type progress struct {
-	kind *kind
+	kind    *kind
+	cluster *cluster.Cluster
 	// node is empty except under --node-deployment.
 	node     string
 	backoff  queue.Backoff
@@ -47,6 +49,8 @@ type notes struct {
 	// classSecret is the Secret that its class named when a call first failed, if sawClass.
 	classSecret corev1.SecretReference
 	sawClass    bool
+	// place is a value of wellknown.AnnTopology that the driver has given, or that snapshot-controller has erased.
+	place string
 }
 
 type answers int
@@ -120,6 +124,7 @@ func (p *progress) mark(ctx context.Context, c *content, r *request) error {
 	if !c.hasFinalizer() && c.DeletionTimestamp == nil {
 		patch.Finalizers = new(append(slices.Clone(c.Finalizers), c.names.finalizer))
 	}
+	p.addPlace(c, patch)
 	return p.kind.store().PatchMetadata(ctx, c, patch)
 }
 
@@ -135,6 +140,7 @@ func (p *progress) unmark(ctx context.Context, c *content) error {
 	if c.stored.handle == "" || c.stored.ready {
 		patch.Annotations[wellknown.AnnSnapshotRequest] = nil
 	}
+	p.addPlace(c, patch)
 	return p.kind.storeResult(ctx, c, func() error { return p.kind.store().PatchMetadata(ctx, c, patch) })
 }
 

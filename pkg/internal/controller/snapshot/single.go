@@ -11,6 +11,7 @@ import (
 	"k8s.io/utils/ptr"
 
 	"github.com/csi-outrigger/outrigger/pkg/internal/driver"
+	"github.com/csi-outrigger/outrigger/pkg/internal/topology"
 	"github.com/csi-outrigger/outrigger/pkg/wellknown"
 )
 
@@ -115,7 +116,7 @@ func (b singleBackend) Ready() error { return b.driver.Ready() }
 func snapshotOf(s *csi.Snapshot) snapshot {
 	return snapshot{
 		handle: s.GetSnapshotId(), ready: s.GetReadyToUse(), created: timeOfReply(s.GetCreationTime()), size: max(s.GetSizeBytes(), 0),
-		group: s.GetGroupSnapshotId(), volume: s.GetSourceVolumeId(),
+		group: s.GetGroupSnapshotId(), volume: s.GetSourceVolumeId(), place: topology.PlaceOfCSI(s.GetAccessibleTopology()),
 	}
 }
 

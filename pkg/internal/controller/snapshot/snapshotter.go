@@ -61,7 +61,9 @@ func newSnapshotter(env *role.Env, k *kind, d backend) *snapshotter {
 	})
 	late := call.NewLate(env.LateCallWait)
 	calls := &caller{env: env, kind: k, backend: d}
-	s.progress = &progress{kind: k, node: env.Cluster.Scope.Node, backoff: env.Tuning.Backoff, reporter: s.reporter, late: late}
+	s.progress = &progress{
+		kind: k, cluster: env.Cluster, node: env.Cluster.Scope.Node, backoff: env.Tuning.Backoff, reporter: s.reporter, late: late,
+	}
 	shared := &parts{kind: k, calls: calls, progress: s.progress, events: env.Report.Events, giveUpAfter: env.GiveUpAfter}
 	s.creator = &creator{parts: shared, started: time.Now()}
 	s.deleter = &deleter{parts: shared, checks: &checker{env: env, kind: k}, due: s.work.Due}
@@ -211,6 +213,7 @@ func (s *snapshotter) contentChanged(old, now *content) {
 	if now == nil {
 		s.progress.notes.Delete(old.UID)
 	}
+	s.progress.noteErasedPlace(old, now)
 	switch next := s.inputsOf(now); {
 	case next != s.inputsOf(old):
 		s.work.Wake(name)

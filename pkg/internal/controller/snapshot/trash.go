@@ -62,7 +62,9 @@ func (t *trash) deleteOrKeep(ctx context.Context, c *content) error {
 }
 
 func (t *trash) write(ctx context.Context, c *content, change mark.Change) error {
-	return t.kind.store().PatchMetadata(ctx, c, metadataPatch{Annotations: change})
+	patch := metadataPatch{Annotations: change}
+	t.progress.addPlace(c, patch)
+	return t.kind.store().PatchMetadata(ctx, c, patch)
 }
 
 func (t *trash) replaceWithCopy(ctx context.Context, c *content) error {

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strconv"
 
+	snapshotv1 "github.com/kubernetes-csi/external-snapshotter/client/v8/apis/volumesnapshot/v1"
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/api/resource"
@@ -53,31 +54,30 @@ type Resolver struct {
 }
 
 // Resolve checks that a claim may be filled from its source, and returns it with the driver's handle.
-func (r Resolver) Resolve(ctx context.Context, claim *corev1.PersistentVolumeClaim, source translate.Source) (*translate.Source, error) {
+func (r Resolver) Resolve(ctx context.Context, claim *corev1.PersistentVolumeClaim, source translate.Source) (Resolved, error) {
 	able, capability, resolve := r.Driver.Capabilities.Clone, "CLONE_VOLUME", r.cloneHandle
 	if source.Kind == translate.KindSnapshot {
 		able, capability, resolve = r.Driver.Capabilities.Snapshot, "CREATE_DELETE_SNAPSHOT", r.snapshotHandle
 	}
 	if !able {
-		return nil, refuse("Recreate the claim without a data source",
+		return Resolved{}, refuse("Recreate the claim without a data source",
 			"driver %s cannot fill a volume from a %s: it lacks the capability %s", r.Driver.Name, source.Kind, capability)
 	}
 	if source.Namespace != claim.Namespace && !r.CrossNamespace {
-		return nil, refuse("That needs --feature-gates=CrossNamespaceVolumeDataSource=true", "the data source is in another namespace")
+		return Resolved{}, refuse("That needs --feature-gates=CrossNamespaceVolumeDataSource=true",
+			"the data source is in another namespace")
 	}
 	// Claims that wait for the same thing share one poll.
 	topic := fmt.Sprint(source, claim.Namespace, claim.Spec.Resources.Requests.Storage(), volumeMode(claim.Spec.VolumeMode))
-	handle, err := queue.CheckOrPoll(ctx, topic, func(ctx context.Context) (string, error) {
+	return queue.CheckOrPoll(ctx, topic, func(ctx context.Context) (Resolved, error) {
 		// The grant comes first, so that no message tells of another namespace's objects.
 		if source.Namespace != claim.Namespace {
 			if err := r.checkGrant(ctx, claim.Namespace, source); err != nil {
-				return "", err
+				return Resolved{}, err
 			}
 		}
 		return resolve(ctx, claim, source)
 	})
-	source.Handle = handle
-	return &source, err
 }
 
 func volumeMode(mode *corev1.PersistentVolumeMode) corev1.PersistentVolumeMode {
@@ -129,73 +129,75 @@ func waitUntil(source translate.Source, state string) error {
 		WithHint("Describe that object to see what it waits for, or recreate the claim with another source")
 }
 
-func (r Resolver) cloneHandle(ctx context.Context, claim *corev1.PersistentVolumeClaim, source translate.Source) (string, error) {
+func (r Resolver) cloneHandle(ctx context.Context, claim *corev1.PersistentVolumeClaim, source translate.Source) (Resolved, error) {
 	origin, err := r.Cluster.Client.CoreV1().PersistentVolumeClaims(source.Namespace).Get(ctx, source.Name, metav1.GetOptions{})
 	if err != nil {
-		return "", unreadableSource(source, err)
+		return Resolved{}, unreadableSource(source, err)
 	}
 	switch size := origin.Spec.Resources.Requests.Storage(); {
 	case origin.DeletionTimestamp != nil:
-		return "", refuseDeleted(source)
+		return Resolved{}, refuseDeleted(source)
 	case origin.Status.Phase != corev1.ClaimBound:
-		return "", waitUntil(source, "Bound")
+		return Resolved{}, waitUntil(source, "Bound")
 	case translate.ClassOf(origin) == "":
-		return "", refuse("Only a claim with a class can be cloned", "%s has no StorageClass", describe(source))
+		return Resolved{}, refuse("Only a claim with a class can be cloned", "%s has no StorageClass", describe(source))
 	case claim.Spec.Resources.Requests.Storage().Cmp(*size) < 0:
-		return "", refuseTooSmall(source, size)
+		return Resolved{}, refuseTooSmall(source, size)
 	}
 
 	pv, err := r.Cluster.Client.CoreV1().PersistentVolumes().Get(ctx, origin.Spec.VolumeName, metav1.GetOptions{})
 	if err != nil {
-		return "", fmt.Errorf("cannot read the PV of %s: %w", describe(source), err)
+		return Resolved{}, fmt.Errorf("cannot read the PV of %s: %w", describe(source), err)
 	}
 	isOurs := pv.Spec.CSI != nil && pv.Spec.CSI.Driver == r.Driver.Name
 	isBound := pv.Status.Phase == corev1.VolumeBound && pv.Spec.ClaimRef != nil && pv.Spec.ClaimRef.UID == origin.UID
 	has, wanted := volumeMode(pv.Spec.VolumeMode), volumeMode(claim.Spec.VolumeMode)
 	switch {
 	case !isOurs:
-		return "", refuse("Use a class of the source's driver", "%s is not a CSI volume of driver %s", describe(source), r.Driver.Name)
+		return Resolved{}, refuse("Use a class of the source's driver",
+			"%s is not a CSI volume of driver %s", describe(source), r.Driver.Name)
 	case !isBound:
-		return "", refuse("Repair that binding", "PV %s is not bound to %s", pv.Name, describe(source))
+		return Resolved{}, refuse("Repair that binding", "PV %s is not bound to %s", pv.Name, describe(source))
 	case has != wanted:
-		return "", refuse("Recreate the claim with the source's volumeMode",
+		return Resolved{}, refuse("Recreate the claim with the source's volumeMode",
 			"%s has volume mode %s and the claim %s", describe(source), has, wanted)
 	}
-	return pv.Spec.CSI.VolumeHandle, nil
+	source.Handle = pv.Spec.CSI.VolumeHandle
+	return Resolved{Source: source, ofPV: translate.PlaceOfVolumes(r.Driver.Name, pv)}, nil
 }
 
-func (r Resolver) snapshotHandle(ctx context.Context, claim *corev1.PersistentVolumeClaim, source translate.Source) (string, error) {
+func (r Resolver) snapshotHandle(ctx context.Context, claim *corev1.PersistentVolumeClaim, source translate.Source) (Resolved, error) {
 	snapshot, err := r.Cluster.Snapshot(ctx, source.Namespace, source.Name)
 	switch {
 	case err != nil:
-		return "", unreadableSource(source, err)
+		return Resolved{}, unreadableSource(source, err)
 	case snapshot.DeletionTimestamp != nil && !slices.Contains(snapshot.Finalizers, wellknown.FinalizerSnapshotSource):
-		return "", refuseDeleted(source)
+		return Resolved{}, refuseDeleted(source)
 	case snapshot.Status.Content == "" || !snapshot.Status.ReadyToUse:
-		return "", waitUntil(source, "ready")
+		return Resolved{}, waitUntil(source, "ready")
 	}
 
-	content, err := r.Cluster.SnapshotContent(ctx, snapshot.Status.Content)
+	content, err := cluster.GetCustom[snapshotv1.VolumeSnapshotContent](ctx, r.Cluster, contents(), snapshot.Status.Content)
 	if err != nil {
-		return "", fmt.Errorf("cannot read the content of %s: %w", describe(source), err)
+		return Resolved{}, fmt.Errorf("cannot read the content of %s: %w", describe(source), err)
 	}
-	ref := content.Spec.Snapshot
+	ref := content.Spec.VolumeSnapshotRef
 	isBound := ref.UID == snapshot.UID && ref.Namespace == snapshot.Namespace && ref.Name == snapshot.Name
 	switch size := snapshot.Status.RestoreSize; {
 	case !isBound:
-		return "", refuse("Repair that binding", "VolumeSnapshotContent %s is not bound to %s", content.Name, describe(source))
+		return Resolved{}, refuse("Repair that binding", "VolumeSnapshotContent %s is not bound to %s", content.Name, describe(source))
 	case content.Spec.Driver != r.Driver.Name:
-		return "", refuse("Use a class of the snapshot's driver",
+		return Resolved{}, refuse("Use a class of the snapshot's driver",
 			"%s belongs to driver %s, not %s", describe(source), content.Spec.Driver, r.Driver.Name)
-	case content.Status.Handle == "":
-		return "", waitUntil(source, "ready")
+	case handleOf(content) == "":
+		return Resolved{}, waitUntil(source, "ready")
 	case size != nil && claim.Spec.Resources.Requests.Storage().Cmp(*size) < 0:
-		return "", refuseTooSmall(source, size)
+		return Resolved{}, refuseTooSmall(source, size)
 	}
-	return content.Status.Handle, r.checkMode(claim, source, content)
+	return resolvedFrom(source, content), r.checkMode(claim, source, content)
 }
 
-func (r Resolver) checkMode(claim *corev1.PersistentVolumeClaim, source translate.Source, content *cluster.SnapshotContent) error {
+func (r Resolver) checkMode(claim *corev1.PersistentVolumeClaim, source translate.Source, content *snapshotv1.VolumeSnapshotContent) error {
 	has, wanted := content.Spec.SourceVolumeMode, volumeMode(claim.Spec.VolumeMode)
 	mayConvert, _ := strconv.ParseBool(content.Annotations[wellknown.AnnAllowVolumeModeChange])
 	if !r.PreventModeConversion || mayConvert || has == nil || *has == wanted {

@@ -42,6 +42,8 @@ func TopicMetadata(claim types.UID) string { return "metadata/" + string(claim) 
 type Plan struct {
 	Intent translate.VolumeIntent
 	Err    error
+	// Origin is zero for a claim without a data source.
+	Origin Origin
 	// NodeGone says that Err is about a selected node that no longer exists.
 	NodeGone bool
 	// Elsewhere says that the claim is another node's to provision now, under --node-deployment.
@@ -51,6 +53,8 @@ type Plan struct {
 	polls  []queue.Poll
 	// afterAnswer are those that cost requests, and so are polled only after the driver has turned their values down.
 	afterAnswer []queue.Poll
+	// sourceChanged is for a failure that comes of the data source's place.
+	sourceChanged queue.Poll
 }
 
 // Supersedes reports whether the claim would get another request than the one that it has.
@@ -93,9 +97,10 @@ type Planner struct {
 	cluster *cluster.Cluster
 	options Options
 	sources datasource.Resolver
-	// nodes is built on demand, once for each change of the nodes.
-	mu    sync.Mutex
-	nodes *topology.Map
+	// nodes and labelled are built on demand, once for each change of the nodes.
+	mu       sync.Mutex
+	nodes    *topology.Map
+	labelled []topology.Node
 }
 
 // NewPlanner returns a Planner. It has to be told when NodesChanged.
@@ -171,16 +176,32 @@ func (pl *Planner) fill(
 	}
 	p.Intent.Node = cluster.SelectedNode(claim)
 	if source != nil {
-		resolve := func(ctx context.Context) (*translate.Source, error) { return pl.sources.Resolve(ctx, claim, *source) }
-		if p.Intent.Source, err = resolve(ctx); err != nil {
+		if err := pl.addSource(ctx, p, in, *source); err != nil {
 			return err
 		}
-		p.afterAnswer = append(p.afterAnswer, queue.Changes("source/"+claim.Namespace, p.Intent.Source, resolve))
 	}
 	if err := pl.addAttributes(ctx, p, ptr.Deref(claim.Spec.VolumeAttributesClassName, "")); err != nil {
 		return err
 	}
-	return pl.place(&p.Intent, in)
+	return pl.place(p, in)
+}
+
+func (pl *Planner) addSource(ctx context.Context, p *Plan, in translate.Input, source translate.Source) error {
+	resolve := func(ctx context.Context) (datasource.Resolved, error) {
+		return pl.sources.Resolve(ctx, in.Claim, source)
+	}
+	resolved, err := resolve(ctx)
+	if err != nil {
+		return err
+	}
+	p.Intent.Source = &resolved.Source
+	changed := queue.Changes("source/"+in.Claim.Namespace, resolved, resolve)
+	p.afterAnswer = append(p.afterAnswer, changed)
+	p.sourceChanged = queue.Poll{Topic: changed.Topic, Ready: queue.Sparse(changed.Ready)}
+	if p.Origin, err = pl.locate(ctx, in, resolved); err != nil {
+		return queue.Retry(err).Poll(p.sourceChanged)
+	}
+	return nil
 }
 
 // Begin gives a plan its intent, as yet without a data source, an attributes class or a place. It notes which inputs it has read.
@@ -272,8 +293,9 @@ const TopicTopology = "topology"
 // TopicNode is a change of one node's place.
 func TopicNode(name string) string { return TopicTopology + "/" + name }
 
-// place sets where an intent's volume may go.
-func (pl *Planner) place(intent *translate.VolumeIntent, in translate.Input) error {
+// place sets where a plan's volume may go.
+func (pl *Planner) place(p *Plan, in translate.Input) error {
+	intent := &p.Intent
 	if !pl.env.Topology && len(in.Policy.Zones) > 0 {
 		return queue.Retryf("StorageClass %s sets %s, but driver %s has no topology (or the Topology gate is off)",
 			in.Class.Name, wellknown.ClassZones, pl.env.Driver.Name).
@@ -282,11 +304,15 @@ func (pl *Planner) place(intent *translate.VolumeIntent, in translate.Input) err
 	if !pl.env.Topology {
 		return nil
 	}
-	requirement, err := pl.nodeMap().Require(topology.Request{
+	request := topology.Request{
 		ClaimName: in.Claim.Name, Node: intent.Node, Allowed: in.Class.AllowedTopologies,
 		Zones: in.Policy.Zones, ZoneKey: in.Policy.ZoneKey,
 		Strict: pl.options.StrictTopology, Immediate: pl.options.ImmediateTopology,
-	})
+	}
+	if p.Origin.Followed && p.Origin.Place != nil {
+		return pl.placeWithSource(p, request, in.Class.Name)
+	}
+	requirement, err := pl.nodeMap().Require(request)
 	var nodeErr *topology.NodeError
 	switch {
 	case errors.As(err, &nodeErr):
@@ -312,7 +338,7 @@ func (pl *Planner) isNodeGone(ctx context.Context, name string) bool {
 func (pl *Planner) NodesChanged() {
 	pl.mu.Lock()
 	defer pl.mu.Unlock()
-	pl.nodes = nil
+	pl.nodes, pl.labelled = nil, nil
 }
 
 func (pl *Planner) nodeMap() *topology.Map {

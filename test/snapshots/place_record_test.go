@@ -5,6 +5,7 @@ import (
 	"testing"
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
+	groupv1 "github.com/kubernetes-csi/external-snapshotter/client/v8/apis/volumegroupsnapshot/v1"
 	snapshotv1 "github.com/kubernetes-csi/external-snapshotter/client/v8/apis/volumesnapshot/v1"
 	"google.golang.org/protobuf/proto"
 	corev1 "k8s.io/api/core/v1"
@@ -116,6 +117,19 @@ func TestASnapshotKeepsItsPlaceThroughTheTrash(t *testing.T) {
 	p.expectAtHome(p.copyAway("restore", harness.RestoreOf(snapshot)))
 }
 
+func TestAMemberOfAGroupGetsItsPlace(t *testing.T) {
+	p := newPlaces(t)
+	g := &group{}
+	g.Status = &groupv1.VolumeGroupSnapshotContentStatus{
+		VolumeGroupSnapshotHandle: new("group"),
+		VolumeSnapshotInfoList: []groupv1.VolumeSnapshotInfo{
+			{VolumeHandle: p.pv.Spec.CSI.VolumeHandle, SnapshotHandle: "member", ReadyToUse: new(true)},
+		},
+	}
+	c := p.member(g, 0)
+	p.WaitFor(c, "to have its place", func() bool { return c.Annotations[wellknown.AnnTopology] == p.ZoneKey+"=home" })
+}
+
 func TestALaggingWatchOfPVsDoesNotCostASnapshotItsPlace(t *testing.T) {
 	p := newPlaces(t, harness.FastRetry()...)
 	resume := p.api.PauseWatch("persistentvolumes")
@@ -142,6 +156,9 @@ func TestWithoutTheKeyAPlaceCostsNoRequest(t *testing.T) {
 	want := []string{
 		"get persistentvolumeclaims", "get persistentvolumes", "get volumesnapshotcontents", "get volumesnapshots",
 		"patch volumesnapshotcontents", "patch volumesnapshotcontents/status", "update persistentvolumeclaims", "update volumesnapshots",
+	}
+	cached := []string{
+		"persistentvolumeclaims", "persistentvolumes", "storageclasses", "nodes", "csinodes", "volumesnapshotcontents", "volumesnapshotclasses",
 	}
 	for name, able := range map[string]testdriver.Capability{"topology": localCopies, "none": localCopies &^ testdriver.CapTopology} {
 		t.Run(name, func(t *testing.T) {
@@ -170,6 +187,11 @@ func TestWithoutTheKeyAPlaceCostsNoRequest(t *testing.T) {
 				}
 				if what == patch && r.Status < 300 {
 					patches[r.Name]++
+				}
+			}
+			for _, r := range p.api.Requests("watch", "") {
+				if !isRoutine(r) && !slices.Contains(cached, r.Resource) {
+					others = append(others, r.String())
 				}
 			}
 			expect(p.bed, "other requests", nil, others)

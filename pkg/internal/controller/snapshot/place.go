@@ -19,17 +19,24 @@ const maxPlace = 8 << 10
 
 // addPlace adds the place to a patch that has annotations, if the content lacks it.
 func (p *progress) addPlace(c *content, patch metadataPatch) {
+	if place := p.placeToAdd(c); place != "" {
+		patch.Annotations[wellknown.AnnTopology] = &place
+	}
+}
+
+func (p *progress) placeToAdd(c *content) string {
 	if c.names.isGroup {
-		return
+		return ""
 	}
 	recorded := c.Annotations[wellknown.AnnTopology]
 	place := cmp.Or(p.notes.Get(c.UID).place, recorded)
 	if place == "" {
 		place = p.inferPlace(c)
 	}
-	if place != recorded && len(place) <= maxPlace {
-		patch.Annotations[wellknown.AnnTopology] = &place
+	if place == recorded || len(place) > maxPlace {
+		return ""
 	}
+	return place
 }
 
 // inferPlace goes by the source's PV, and by the other contents of the same snapshot.
@@ -105,6 +112,24 @@ func (p *progress) learnPlace(ctx context.Context, c *content, found snapshot) e
 	}
 	patch := metadataPatch{Annotations: map[string]*string{wellknown.AnnTopology: &place}}
 	return p.kind.storeResult(ctx, c, func() error { return p.kind.store().PatchMetadata(ctx, c, patch) })
+}
+
+// isUnplacedMember is for a member of a group, which gets no write either. It waits until snapshot-controller has made its own.
+func (p *progress) isUnplacedMember(c *content) bool {
+	if c == nil || !c.isMember() || !c.isDynamic() || c.has(wellknown.AnnTopology) {
+		return false
+	}
+	isSettled := c.stored.handle != "" && c.hasFinalizer() && c.DeletionTimestamp == nil
+	return isSettled && isOnNode(c, p.node) && p.isPlaceWanted() && p.placeToAdd(c) != ""
+}
+
+func (p *progress) placeMember(ctx context.Context, c *content) error {
+	if !p.isUnplacedMember(c) {
+		return nil
+	}
+	patch := metadataPatch{Annotations: map[string]*string{}}
+	p.addPlace(c, patch)
+	return p.kind.store().PatchMetadata(ctx, c, patch)
 }
 
 func (p *progress) isPlaceWanted() bool {

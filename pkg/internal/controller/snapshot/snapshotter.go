@@ -101,6 +101,9 @@ func (s *snapshotter) reconcile(ctx context.Context, name string) error {
 	}
 	err := s.trash.notePeriod(ctx, c)
 	if err == nil {
+		err = s.progress.placeMember(ctx, c)
+	}
+	if err == nil {
 		err = s.take(ctx, s.progress.nextStep(c), c)
 	}
 	if err != nil && !errors.Is(err, errGone) && c.isHeld() {
@@ -198,7 +201,7 @@ type inputs struct {
 }
 
 func (s *snapshotter) inputsOf(c *content) inputs {
-	if s.progress.nextStep(c) == stepNone && s.trash.periodToNote(c) == "" {
+	if s.progress.nextStep(c) == stepNone && s.trash.periodToNote(c) == "" && !s.progress.isUnplacedMember(c) {
 		return inputs{}
 	}
 	return inputs{

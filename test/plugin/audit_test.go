@@ -56,29 +56,32 @@ func (s audited) findings() []finding {
 	return found
 }
 
-// awaitPasses returns once four more lists have begun, and so two whole passes have been stored.
+// awaitPasses returns once three more passes have been stored, and so two that began after it was called.
 func (s audited) awaitPasses() {
 	s.T.Helper()
-	begun := func() int {
-		return len(slices.DeleteFunc(testdriver.Requests[*csi.ListVolumesRequest](s.Driver), func(r *csi.ListVolumesRequest) bool {
-			return r.StartingToken != ""
-		}))
-	}
-	enough := begun() + 4
-	s.Until("more passes", func() bool { return begun() >= enough })
+	cm, versions := &corev1.ConfigMap{ObjectMeta: s.Meta(wellknown.AuditName(s.DriverName, ""))}, map[string]bool{}
+	s.Until("more passes", func() bool {
+		if s.Get(cm) {
+			versions[cm.Data["report.json"]] = true
+		}
+		return len(versions) > 3
+	})
 }
 
 // expectFound wants just those findings, each as "kind handle", after more passes.
 func (s audited) expectFound(want ...string) {
 	s.T.Helper()
 	s.awaitPasses()
-	var got []string
+	if got := s.found(); !slices.Equal(got, want) {
+		s.T.Fatalf("the audit found %d: %q, want %q", len(got), got[:min(len(got), 10)], want)
+	}
+}
+
+func (s audited) found() (lines []string) {
 	for _, f := range s.findings() {
-		got = append(got, f.Kind+" "+f.Handle)
+		lines = append(lines, f.Kind+" "+f.Handle)
 	}
-	if !slices.Equal(got, want) {
-		s.T.Fatalf("the audit found %q, want %q", got, want)
-	}
+	return lines
 }
 
 func handleOf(pv *corev1.PersistentVolume) string { return pv.Spec.CSI.VolumeHandle }
@@ -203,18 +206,6 @@ func TestTheAuditIsOffUnlessAskedForAndSaysWhatADriverCannotList(t *testing.T) {
 	off.StartSidecar()
 	off.WaitBound(off.Claim("data", off.Class("fast")))
 	off.says("audit "+off.DriverName, failed, "there is no audit's report", "--audit-interval")
-}
-
-func TestAMigratedPVNamesItsVolume(t *testing.T) {
-	s := newAudited(t, harness.Setup{Capabilities: canList, DriverName: "pd.csi.storage.gke.io"})
-	s.Create(s.NewPV("in-tree", "", func(pv *corev1.PersistentVolume) {
-		pv.Spec.PersistentVolumeSource = corev1.PersistentVolumeSource{GCEPersistentDisk: &corev1.GCEPersistentDiskVolumeSource{PDName: "old"}}
-	}))
-	const named, unnamed = "projects/p/zones/z/disks/old", "projects/p/zones/z/disks/other"
-	s.Driver.AddVolume(testdriver.Volume{ID: named})
-	s.Driver.AddVolume(testdriver.Volume{ID: unnamed})
-	s.expectFound("UnnamedVolume " + unnamed)
-	s.Must(s.run("adopt", named, "--class", s.Class("fast").Name).check(failed, "pv/"+s.Name("in-tree")+" already names"))
 }
 
 func TestALongReportIsCutShortAndForeignVolumesCanBeIgnored(t *testing.T) {

@@ -187,6 +187,12 @@ func (c creation) find(have *Volume) (*csi.Volume, error) {
 func (c creation) make() (*csi.Volume, error) {
 	v := c.want
 	v.Made = time.Now()
+	switch {
+	case c.habits.has(ZonalHandles):
+		v.ID = "projects/p/zones/a/disks/" + v.Name
+	case c.habits.has(NumberedHandles):
+		v.ID = fmt.Sprint(c.s.count("numbered handles"), "-", v.Name)
+	}
 	c.s.locate(v, c.habits)
 	if err := c.d.makeData(c.s.directory(v.ID), c.s.directory(v.source())); err != nil {
 		return nil, status.Errorf(codes.Internal, "create the volume's directory: %v", err)

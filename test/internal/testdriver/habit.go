@@ -62,7 +62,34 @@ const (
 	NeedsSecret
 	// MakesBeforeNotFound makes a volume before it finds that the source is missing, as democratic-csi does.
 	MakesBeforeNotFound
+	// PadsNodeIDs lists an empty ID before each node of a volume, as GCE PD does.
+	PadsNodeIDs
+	// ListsOnlyAttached leaves a volume out of ListVolumes unless it is published, as vSphere does.
+	ListsOnlyAttached
+	// ListsInUpperCase lists the IDs of volumes, snapshots and nodes in capitals, as Azure Disk does with a part of them.
+	ListsInUpperCase
+	// ListsWithPool lists the IDs of volumes and snapshots after "pool/".
+	ListsWithPool
+	// ListsWithNewLabel lists a volume's ID with another text after its first dash, as Linode does once a volume is renamed.
+	ListsWithNewLabel
+	// AlwaysGivesToken ends each list with one more token and answers Aborted to it, as Azure Disk does for snapshots.
+	AlwaysGivesToken
+	// ListsFirstPage gives no token, however much is left, as csi-driver-host-path does for volumes.
+	ListsFirstPage
+	// GetsAnyVolume answers ControllerGetVolume for a volume that does not exist too, as csi-driver-host-path does.
+	GetsAnyVolume
+	// HidesBackups never lists a snapshot whose [ParamType] is "backup", not even by its ID, as Cinder does.
+	HidesBackups
+	// ListsPublicSnapshots lists [PublicSnapshots] large snapshots of other accounts too, as AWS EBS does.
+	ListsPublicSnapshots
+	// ZonalHandles makes the handle "projects/p/zones/a/disks/NAME", as GCE PD does.
+	ZonalHandles
+	// NumberedHandles makes the handle "NUMBER-NAME", as Linode does.
+	NumberedHandles
 )
+
+// PublicSnapshots is more than the audit's report holds.
+const PublicSnapshots = 1100
 
 // The parameters that the driver understands.
 const (
@@ -88,6 +115,8 @@ const (
 	ParamReuse = "reuseAccessPoint"
 	// ParamForbidden, with any value, makes a create fail with PermissionDenied.
 	ParamForbidden = "forbidden"
+	// ParamType, if "backup" in a snapshot's class, starts the snapshot's ID with that word.
+	ParamType = "type"
 )
 
 // The parameters that --extra-create-metadata adds.
@@ -116,6 +145,18 @@ func habitsByName() map[string]Habit {
 		"internal-for-errors":     InternalForErrors,
 		"needs-secret":            NeedsSecret,
 		"makes-before-not-found":  MakesBeforeNotFound,
+		"pads-node-ids":           PadsNodeIDs,
+		"lists-only-attached":     ListsOnlyAttached,
+		"lists-in-upper-case":     ListsInUpperCase,
+		"lists-with-pool":         ListsWithPool,
+		"lists-with-new-label":    ListsWithNewLabel,
+		"always-gives-token":      AlwaysGivesToken,
+		"lists-first-page":        ListsFirstPage,
+		"gets-any-volume":         GetsAnyVolume,
+		"hides-backups":           HidesBackups,
+		"lists-public-snapshots":  ListsPublicSnapshots,
+		"zonal-handles":           ZonalHandles,
+		"numbered-handles":        NumberedHandles,
 	}
 }
 

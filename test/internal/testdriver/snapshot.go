@@ -13,6 +13,8 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 )
 
+const backup = "backup"
+
 // SetUploading makes every snapshot unready for as long as it is set.
 func (d *Driver) SetUploading(uploading bool) {
 	d.mustTransact(func(s *state) { s.Uploading = uploading })
@@ -41,7 +43,7 @@ func (s *state) message(snapshot Snapshot) *csi.Snapshot {
 }
 
 // takeSnapshots finds or makes those of one name.
-func (d *Driver) takeSnapshots(s *state, name string, volumes []string, asGroup bool) ([]Snapshot, error) {
+func (d *Driver) takeSnapshots(s *state, prefix, name string, volumes []string, asGroup bool) ([]Snapshot, error) {
 	have := s.snapshotsWhere(func(snapshot Snapshot) bool { return snapshot.Name == name })
 	for _, id := range volumes {
 		if s.Volumes[id] == nil && (len(have) == 0 || !d.habitsFor(nil).has(NameBeforeSource)) {
@@ -60,7 +62,7 @@ func (d *Driver) takeSnapshots(s *state, name string, volumes []string, asGroup 
 	}
 	for _, id := range volumes {
 		made := Snapshot{
-			ID:           s.newID("snap"),
+			ID:           s.newID(prefix),
 			Name:         name,
 			SourceVolume: id,
 			Group:        group,
@@ -90,9 +92,13 @@ func (c controller) CreateSnapshot(_ context.Context, r *csi.CreateSnapshotReque
 	if _, forbidden := r.Parameters[ParamForbidden]; forbidden {
 		return nil, status.Errorf(codes.PermissionDenied, "the account may not use the parameter %s", ParamForbidden)
 	}
+	prefix := "snap"
+	if r.Parameters[ParamType] == backup {
+		prefix = backup
+	}
 	reply := &csi.CreateSnapshotResponse{}
 	return reply, c.d.transact(func(s *state) error {
-		made, err := c.d.takeSnapshots(s, r.Name, []string{r.SourceVolumeId}, false)
+		made, err := c.d.takeSnapshots(s, prefix, r.Name, []string{r.SourceVolumeId}, false)
 		if err == nil {
 			reply.Snapshot = s.message(made[0])
 		}
@@ -157,7 +163,7 @@ func (g groupController) CreateVolumeGroupSnapshot(
 	}
 	reply := &csi.CreateVolumeGroupSnapshotResponse{}
 	return reply, g.d.transact(func(s *state) error {
-		made, err := g.d.takeSnapshots(s, r.Name, r.SourceVolumeIds, true)
+		made, err := g.d.takeSnapshots(s, "snap", r.Name, r.SourceVolumeIds, true)
 		if err == nil {
 			reply.GroupSnapshot = s.groupMessage(made)
 		}

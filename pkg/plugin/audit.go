@@ -3,6 +3,7 @@ package plugin
 import (
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
 	"time"
@@ -31,10 +32,11 @@ func (s *session) auditCommand() *cobra.Command {
 		Use:   "audit [DRIVER]",
 		Short: "Show how the backend differs from the cluster",
 		Long: `Show the report that Outrigger stores under --audit-interval: volumes and snapshots that are missing or not named in
-this cluster, publications without an attachment, and sizes that differ. -n reads only that namespace's reports.
+this cluster, publications without an attachment, and sizes that differ. If the driver cannot list, it has what Outrigger
+gave up or retained. -n reads only that namespace's reports.
 
 The exit code is 0 if there is no finding, 2 if there is one, 3 while a difference awaits a second pass,
-and 1 on an error or if the driver could not list its volumes.`,
+and 1 on an error or if the driver could not list its volumes. Unlisted and RetainedVolume do not count as findings for it.`,
 		Example:           "  kubectl outrigger audit csi.example.com --ignore vol-0a1b --ignore 'other-cluster-*'",
 		Args:              cobra.MaximumNArgs(1),
 		ValidArgsFunction: s.completeDriver,
@@ -48,7 +50,7 @@ and 1 on an error or if the driver could not list its volumes.`,
 		},
 	}
 	output.addTo(cmd)
-	cmd.Flags().StringArrayVar(&ignore, "ignore", nil, "Mark a handle as another cluster's, or with a * at its end all that start so")
+	cmd.Flags().StringArrayVar(&ignore, "ignore", nil, "Mark a handle as another cluster's or as dealt with, or with a * at its end all that start so")
 	cmd.Flags().StringArrayVar(&unignore, "unignore", nil, "Take such a mark away. It shows after two passes")
 	return cmd
 }
@@ -83,7 +85,7 @@ func (a audits) exitCode() int {
 	}
 	cannotList := slices.ContainsFunc(a.Reports, func(r reports.Stored) bool { return r.Volumes.Unsupported != "" })
 	switch {
-	case some(func(s findings.Section) bool { return len(s.Totals) > 0 }):
+	case some(hasProblem):
 		return exitStuck
 	case cannotList, some(func(s findings.Section) bool { return s.Failure != "" }):
 		return exitFailed
@@ -91,6 +93,10 @@ func (a audits) exitCode() int {
 		return exitWaiting
 	}
 	return exitOK
+}
+
+func hasProblem(s findings.Section) bool {
+	return slices.ContainsFunc(slices.Collect(maps.Keys(s.Totals)), findings.Kind.IsProblem)
 }
 
 func printAudits(p *page, all audits) { printEach(p, all.Reports, printAudit) }
@@ -134,6 +140,11 @@ func printTotals(p *page, r findings.Report) {
 		findings.SizeDiffers:      "volumes whose size is not their PV's",
 		findings.UnnamedVolume:    "volumes not named in this cluster",
 		findings.UnnamedSnapshot:  "snapshots not named in this cluster",
+		findings.Unlisted:         "objects whose storage the driver does not list, which proves nothing",
+		findings.UnhealthyVolume:  "volumes that the driver calls unhealthy",
+		findings.GivenUpVolume:    "volumes that Outrigger gave up, which may exist and hold data",
+		findings.GivenUpSnapshot:  "snapshots that Outrigger gave up, which may exist",
+		findings.RetainedVolume:   "volumes that Outrigger retained",
 	}
 	var rows [][]string
 	for _, kind := range findings.Kinds() {
@@ -165,6 +176,8 @@ func detail(f findings.Finding) string {
 	add(f.Capacity > 0, "which says "+size(f.Capacity))
 	add(f.Source != "", "of "+f.Source)
 	add(len(f.NodeIDs) > 0, "published to "+strings.Join(f.NodeIDs, ", "))
+	add(f.Proof != "", "("+f.Proof.Words()+")")
+	add(f.Detail != "", "("+f.Detail+")")
 	return strings.Join(parts, " ")
 }
 
@@ -176,7 +189,8 @@ func (s *session) adoptCommand() *cobra.Command {
 		Use:   "adopt HANDLE --class CLASS [--claim NAME]",
 		Short: "Make a PV for a volume that the audit has found",
 		Long: `Make a PV with policy Retain for a volume that is not named in this cluster, so that it can be looked at, used or deleted.
-Only the claim of --claim can bind to it, or without that flag none.`,
+Only the claim of --claim can bind to it, or without that flag none.
+It refuses a volume that may be that of an existing PV, under another spelling of its handle.`,
 		Args: cobra.ExactArgs(1),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			req.Handle = args[0]
@@ -201,6 +215,7 @@ Only the claim of --claim can bind to it, or without that flag none.`,
 		return err
 	})
 	flags.StringVar(&req.AuditNamespace, "audit-namespace", "", "Outrigger's namespace, if more than one has a report of the driver")
+	flags.BoolVar(&req.IsDistinct, "distinct", false, "You have seen in the backend that no PV uses the volume under another handle")
 	flags.BoolVar(&dryRun, "dry-run", false, "Check the PV, and do not create it")
 	return cmd
 }

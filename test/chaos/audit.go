@@ -67,7 +67,10 @@ func (w *world) hearAudit() {
 	if w.upstreamRBAC {
 		return
 	}
-	settled, want := time.Now(), w.trueFindings()
+	settled, want, hidden := time.Now(), w.trueFindings(), map[string]bool{}
+	for _, v := range w.s.Driver.Volumes() {
+		hidden[v.ID] = isNeverListed(v)
+	}
 	cm := &corev1.ConfigMap{ObjectMeta: w.s.Meta(wellknown.AuditName(w.s.DriverName, ""))}
 	var wrong []string
 	w.s.Until("the audit's verdict", func() bool {
@@ -75,7 +78,7 @@ func (w *world) hearAudit() {
 		report, err := readAudit(cm)
 		wrong = []string{fmt.Sprintf("no pass has ended since the run settled (%v)", err)}
 		if report.Volumes.Compared.After(settled) && report.Snapshots.Compared.After(settled) {
-			wrong = report.differences(want)
+			wrong = report.differences(want, hidden)
 		}
 		return len(wrong) == 0 || time.Since(settled) > 15*w.lease
 	})
@@ -90,8 +93,12 @@ func (w *world) hearAudit() {
 }
 
 // differences goes by the totals too, since a long report is cut short.
-func (r auditReport) differences(want map[string][]string) (wrong []string) {
+func (r auditReport) differences(want map[string][]string, hidden map[string]bool) (wrong []string) {
 	for _, f := range slices.Concat(r.Volumes.Findings, r.Snapshots.Findings) {
+		// That is true until the driver has answered for the volume, and it is asked about only so many in a pass.
+		if f.Kind == "Unlisted" && hidden[f.Handle] {
+			continue
+		}
 		if !slices.Contains(want[f.Kind], f.Handle) {
 			wrong = append(wrong, fmt.Sprintf("%s %s is false", f.Kind, f.Handle))
 		}
@@ -118,14 +125,15 @@ func (w *world) trueFindings() map[string][]string {
 		delete(pvs, v.ID)
 		hasItsSize := func(pv corev1.PersistentVolume) bool { return pv.Spec.Capacity.Storage().Value() == v.Bytes }
 		switch {
-		case v.Parameters[testdriver.ParamHabits] == testdriver.MissingFromList.String():
+		case isNeverListed(v):
 		case len(naming) == 0:
 			note("UnnamedVolume", v.ID)
 		default:
 			if slices.ContainsFunc(naming, isStaying) && !slices.ContainsFunc(naming, hasItsSize) {
 				note("SizeDiffers", v.ID)
 			}
-			if len(v.Published) > len(attached[v.ID]) {
+			isElsewhere := func(id string) bool { return !slices.Contains(v.Nodes(), id) }
+			if !slices.ContainsFunc(attached[v.ID], isElsewhere) {
 				for range slices.DeleteFunc(v.Nodes(), func(id string) bool { return slices.Contains(attached[v.ID], id) }) {
 					note("StrayPublication", v.ID)
 				}
@@ -153,6 +161,10 @@ func (w *world) snapshotsWithoutContent() (handles []string) {
 		}
 	}
 	return handles
+}
+
+func isNeverListed(v testdriver.Volume) bool {
+	return v.Parameters[testdriver.ParamHabits] == testdriver.MissingFromList.String()
 }
 
 func isStaying(pv corev1.PersistentVolume) bool {

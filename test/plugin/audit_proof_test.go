@@ -135,7 +135,7 @@ func TestThisClustersLeakedSnapshotIsNotCrowdedOutByLargerOnes(t *testing.T) {
 }
 
 func TestWithoutAListTheReportKeepsWhatOutriggerGaveUpOrRetained(t *testing.T) {
-	s := newAudited(t, harness.Setup{}, "--give-up-after=1s")
+	s := newAudited(t, harness.Setup{}, "--journal-give-up-after=1s")
 	kept := s.Claim("kept", s.Class("fast", harness.Retain))
 	pv := s.WaitBound(kept)
 	s.Annotate(pv, wellknown.AnnRetained, wellknown.RetainedMaybeShared)

@@ -5,14 +5,24 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"math"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
+	"google.golang.org/grpc/codes"
 )
 
 // ErrEndlessList means that a listing was cut short, because its pages did not come to an end.
 var ErrEndlessList = errors.New("does not stop paging")
+
+// ErrUnmarkedEnd means that the driver refuses the same token each time. Some end every list so, but that cannot be told from a list
+// that always breaks there. The entries so far are good, and nothing follows from what they lack.
+var ErrUnmarkedEnd = errors.New("refuses its own last token")
+
+// maxWalks is how often a list is begun if the driver answers Aborted to its tokens.
+const maxWalks = 4
 
 // The limits of one listing. A driver that filters its backend's pages may send many empty ones in a row.
 const (
@@ -22,15 +32,21 @@ const (
 	maxListTime  = 10 * time.Minute
 )
 
-// Published returns the node IDs that each volume is published to. If any page
-// fails there is no result: a part would look like lost attachments.
+// Published returns the node IDs that each volume is published to. If any page fails there is no result, since a part
+// would look like lost attachments. Only ErrUnmarkedEnd comes with one.
 func (c Client) Published(ctx context.Context, pageSize int32) (map[string][]string, error) {
 	published := map[string][]string{}
 	err := c.volumePages(ctx, pageSize, func(page *csi.ListVolumesResponse) int { return addPage(published, page) })
-	if err != nil {
+	if err != nil && !errors.Is(err, ErrUnmarkedEnd) {
 		return nil, err
 	}
-	return published, nil
+	return published, err
+}
+
+// NodeIDsOf returns the nodes of an entry, sorted, without the empty and repeated IDs that some drivers add.
+func NodeIDsOf(entry *csi.ListVolumesResponse_Entry) []string {
+	nodeIDs := slices.Compact(slices.Sorted(slices.Values(entry.GetStatus().GetPublishedNodeIds())))
+	return slices.DeleteFunc(nodeIDs, func(id string) bool { return id == "" })
 }
 
 // EachVolume visits the entries of ListVolumes, and keeps none. Visit reports whether it has not had that entry before.
@@ -57,8 +73,8 @@ func (c Client) SnapshotsOf(ctx context.Context, volume string, secrets map[stri
 func (c Client) eachSnapshot(ctx context.Context, request *csi.ListSnapshotsRequest, visit func(*csi.Snapshot) bool) error {
 	const name = "ListSnapshots"
 	visitEntry := func(entry *csi.ListSnapshotsResponse_Entry) bool { return visit(entry.GetSnapshot()) }
-	return c.readPages(name, func(token string) (string, int, error) {
-		request.StartingToken = token
+	return c.readList(name, request.MaxEntries, func(token string, pageSize int32) (string, int, error) {
+		request.StartingToken, request.MaxEntries = token, pageSize
 		page, err := call(ctx, c, name, c.controller().ListSnapshots, request, request.Secrets, false)
 		return page.GetNextToken(), countNew(page.GetEntries(), visitEntry), err
 	})
@@ -69,6 +85,24 @@ func (c Client) FindVolume(ctx context.Context, handle string) error {
 	request := &csi.ControllerGetVolumeRequest{VolumeId: handle}
 	_, err := call(ctx, c, "ControllerGetVolume", c.controller().ControllerGetVolume, request, nil, false)
 	return err
+}
+
+// ValidateVolume is FindVolume for a driver that looks for the volume in ValidateVolumeCapabilities, whatever it says of those.
+func (c Client) ValidateVolume(ctx context.Context, handle string) error {
+	request := &csi.ValidateVolumeCapabilitiesRequest{VolumeId: handle, VolumeCapabilities: []*csi.VolumeCapability{{
+		AccessType: &csi.VolumeCapability_Mount{Mount: &csi.VolumeCapability_MountVolume{}},
+		AccessMode: &csi.VolumeCapability_AccessMode{Mode: csi.VolumeCapability_AccessMode_SINGLE_NODE_WRITER},
+	}}}
+	_, err := call(ctx, c, "ValidateVolumeCapabilities", c.controller().ValidateVolumeCapabilities, request, nil, false)
+	return err
+}
+
+// ListsSnapshot reports whether the list for one ID has an entry for it. Unlike FindSnapshot, it gives NotFound only if the driver does.
+func (c Client) ListsSnapshot(ctx context.Context, id string) (bool, error) {
+	reply, err := call(ctx, c, "ListSnapshots", c.controller().ListSnapshots, &csi.ListSnapshotsRequest{SnapshotId: id}, nil, false)
+	return slices.ContainsFunc(reply.GetEntries(), func(entry *csi.ListSnapshotsResponse_Entry) bool {
+		return strings.HasSuffix("/"+strings.ToLower(entry.GetSnapshot().GetSnapshotId()), "/"+strings.ToLower(id))
+	}), err
 }
 
 func countNew[Entry any](entries []Entry, visit func(Entry) bool) (added int) {
@@ -82,11 +116,41 @@ func countNew[Entry any](entries []Entry, visit func(Entry) bool) (added int) {
 
 func (c Client) volumePages(ctx context.Context, pageSize int32, add func(*csi.ListVolumesResponse) (added int)) error {
 	const name = "ListVolumes"
-	return c.readPages(name, func(token string) (string, int, error) {
+	return c.readList(name, pageSize, func(token string, pageSize int32) (string, int, error) {
 		request := &csi.ListVolumesRequest{MaxEntries: pageSize, StartingToken: token}
 		page, err := call(ctx, c, name, c.controller().ListVolumes, request, nil, false)
 		return page.GetNextToken(), add(page), err
 	})
+}
+
+// readList is readPages, and begins again when the driver refuses a token, as CSI asks.
+func (c Client) readList(name string, pageSize int32, read func(token string, pageSize int32) (next string, added int, err error)) error {
+	var refused string
+	var pagesBefore int
+	for walk := 1; ; walk++ {
+		var last string
+		var pages int
+		err := c.readPages(name, func(token string) (string, int, error) {
+			next, added, err := read(token, pageSize)
+			if last, pages = token, pages+1; pages <= pagesBefore {
+				added = max(added, 1) // a page that is read again has nothing new, and is progress all the same
+			}
+			return next, added, err
+		})
+		switch {
+		case CodeOf(err) != codes.Aborted || last == "":
+			return err
+		case last == refused:
+			return fmt.Errorf("%s %w: %w", name, ErrUnmarkedEnd, err)
+		case walk == maxWalks:
+			return err
+		}
+		refused, pagesBefore = last, max(pagesBefore, pages)
+		// With other pages, a list that merely breaks breaks at another token.
+		if pageSize > 0 && pageSize < math.MaxInt32 {
+			pageSize++
+		}
+	}
 }
 
 // readPages follows a list's tokens to its end, or to its limits. Each page has its own timeout.
@@ -121,7 +185,7 @@ func addPage(published map[string][]string, page *csi.ListVolumesResponse) (adde
 		if !known {
 			added++
 		}
-		for _, nodeID := range entry.GetStatus().GetPublishedNodeIds() {
+		for _, nodeID := range NodeIDsOf(entry) {
 			if !slices.Contains(nodeIDs, nodeID) {
 				nodeIDs = append(nodeIDs, nodeID)
 				added++

@@ -24,16 +24,56 @@ const (
 	SizeDiffers      Kind = "SizeDiffers"
 	UnnamedVolume    Kind = "UnnamedVolume"
 	UnnamedSnapshot  Kind = "UnnamedSnapshot"
+	// Unlisted is a volume or a snapshot that the list lacks, without proof that it is gone.
+	Unlisted Kind = "Unlisted"
+	// UnhealthyVolume is one that the driver reports a problem with.
+	UnhealthyVolume Kind = "UnhealthyVolume"
+	// These are what Outrigger has left in the backend, where no list can show a leak.
+	GivenUpVolume   Kind = "GivenUpVolume"
+	GivenUpSnapshot Kind = "GivenUpSnapshot"
+	RetainedVolume  Kind = "RetainedVolume"
 )
 
 // Kinds returns them all, the most urgent first.
 func Kinds() []Kind {
-	return []Kind{MissingVolume, MissingSnapshot, StrayPublication, SizeDiffers, UnnamedVolume, UnnamedSnapshot}
+	return []Kind{
+		MissingVolume, MissingSnapshot, GivenUpVolume, GivenUpSnapshot, UnhealthyVolume, StrayPublication, SizeDiffers,
+		UnnamedVolume, UnnamedSnapshot, RetainedVolume, Unlisted,
+	}
 }
 
-// MayBeForeign reports whether another cluster can be the reason for such a finding.
-func (k Kind) MayBeForeign() bool {
-	return k == UnnamedVolume || k == UnnamedSnapshot || k == StrayPublication
+// IsMissing reports whether a kind says that data is gone.
+func (k Kind) IsMissing() bool { return k == MissingVolume || k == MissingSnapshot }
+
+// IsProblem is false for what a healthy cluster can have.
+func (k Kind) IsProblem() bool { return k != Unlisted && k != RetainedVolume }
+
+// CanBeIgnored is false for what is about the data of this cluster's objects.
+func (k Kind) CanBeIgnored() bool {
+	return slices.Contains([]Kind{UnnamedVolume, UnnamedSnapshot, StrayPublication, GivenUpVolume, GivenUpSnapshot}, k)
+}
+
+// Proof is why something counts as missing.
+type Proof string
+
+// The proofs.
+const (
+	// ProofNotFound is the driver's answer when it is asked for that very handle.
+	ProofNotFound Proof = "NotFound"
+	// ProofEarlierList is a list that had it in the same state of attachment.
+	ProofEarlierList Proof = "EarlierList"
+)
+
+// Words returns a clause that gives the proof.
+func (p Proof) Words() string {
+	switch p {
+	case ProofNotFound:
+		return "the driver does not find it"
+	case ProofEarlierList:
+		return "an earlier list had it"
+	default:
+		return string(p)
+	}
 }
 
 // Report and all that it holds are a stored format.
@@ -66,6 +106,9 @@ type Section struct {
 	Totals   map[Kind]Total `json:"totals,omitempty"`
 	Findings []Finding      `json:"findings,omitempty"`
 	Omitted  int            `json:"omitted"`
+
+	// Sightings are stored beside the report.
+	Sightings Sightings `json:"-"`
 }
 
 // Total adds up the findings of one kind.
@@ -91,6 +134,12 @@ type Finding struct {
 	NodeIDs []string `json:"nodeIDs,omitempty"`
 	// Source is the handle of an unnamed snapshot's volume.
 	Source string `json:"source,omitempty"`
+	// HasOwnSource says that this cluster names that volume.
+	HasOwnSource bool `json:"hasOwnSource,omitempty"`
+	// Proof is that of something missing. Older releases stored none.
+	Proof Proof `json:"proof,omitempty"`
+	// Detail says why a volume is unhealthy or retained, or under which name it was given up.
+	Detail string `json:"detail,omitempty"`
 	// Context and Topology are what a PV for an unnamed volume needs.
 	Context  map[string]string   `json:"context,omitempty"`
 	Topology []map[string]string `json:"topology,omitempty"`
@@ -102,6 +151,9 @@ const (
 	reportKey = "report.json"
 	IgnoreKey = "ignore"
 
+	volumeSightingsKey   = "volumes.seen"
+	snapshotSightingsKey = "snapshots.seen"
+
 	format1 = "1"
 )
 
@@ -112,6 +164,15 @@ func Write(cm *corev1.ConfigMap, report Report) error {
 		cm.Data = map[string]string{}
 	}
 	cm.Data[formatKey], cm.Data[reportKey] = format1, string(encoded)
+	if cm.BinaryData == nil {
+		cm.BinaryData = map[string][]byte{}
+	}
+	for key, s := range map[string]Sightings{volumeSightingsKey: report.Volumes.Sightings, snapshotSightingsKey: report.Snapshots.Sightings} {
+		delete(cm.BinaryData, key)
+		if s != nil {
+			cm.BinaryData[key] = s.encode()
+		}
+	}
 	return err
 }
 
@@ -124,6 +185,8 @@ func Read(cm *corev1.ConfigMap) (report Report, _ error) {
 	if err := json.Unmarshal([]byte(cm.Data[reportKey]), &report); err != nil {
 		return Report{}, fmt.Errorf("the report in ConfigMap %s/%s is damaged, until the next pass replaces it: %w", cm.Namespace, cm.Name, err)
 	}
+	report.Volumes.Sightings = readSightings(cm.BinaryData, volumeSightingsKey)
+	report.Snapshots.Sightings = readSightings(cm.BinaryData, snapshotSightingsKey)
 	return report, nil
 }
 
@@ -151,7 +214,7 @@ func ParseIgnoreList(text string) IgnoreList {
 
 // Covers reports whether a finding is to be left out. The snapshots of an ignored volume are too.
 func (l IgnoreList) Covers(f Finding) bool {
-	return f.Kind.MayBeForeign() && (l.has(f.Handle) || f.Source != "" && l.has(f.Source))
+	return f.Kind.CanBeIgnored() && (l.has(f.Handle) || f.Source != "" && l.has(f.Source))
 }
 
 func (l IgnoreList) has(handle string) bool {

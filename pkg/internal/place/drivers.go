@@ -38,8 +38,6 @@ type driver struct {
 	handle func(string) string
 	// same tells apart two volumes for which handle returns one text. It is nil if there are none.
 	same func(a, b string) bool
-	// listed returns what a PV's handle has in common with the one in the driver's list, and whether there is any such thing.
-	listed func(string) (string, bool)
 	// onDeleteField is the field of a handle, between "#", that has the volume's onDelete. It is 0 if there is none.
 	onDeleteField int
 }
@@ -94,20 +92,16 @@ var drivers = [...]driver{
 	// Volumes of one diskName have one handle. Azure's IDs have any case.
 	{
 		recognises: hasAll("diskName"), location: "diskName", spelling: metadataSpelling, harmless: []string{"skuName"},
-		name: plugins.AzureDiskDriverName, handle: strings.ToLower, listed: always(strings.ToLower),
+		name: plugins.AzureDiskDriverName, handle: strings.ToLower,
 	},
 	// kubernetes-sigs/gcp-compute-persistent-disk-csi-driver, pkg/parameters/constants.go, pkg/gce-pd-csi-driver/controller.go and
 	// pkg/gce-cloud-provider/compute/gce-compute.go. kubernetes/csi-translation-lib, plugins/gce_pd.go.
 	{
 		harmless: []string{"replication-type", "disk-encryption-kms-key", "provisioned-iops-on-create", "provisioned-throughput-on-create"},
-		name:     plugins.GCEPDDriverName, handle: path.Base, same: sameGCEDisk, listed: always(path.Base),
+		name:     plugins.GCEPDDriverName, handle: path.Base, same: sameGCEDisk,
 	},
 	// kubernetes-sigs/vsphere-csi-driver, pkg/csi/service/vanilla/controller.go and common/constants.go.
-	// An in-tree PV has the disk's path, and the list its UUID.
-	{
-		harmless: []string{"storagePolicyName", "datastoreURL"},
-		name:     plugins.VSphereDriverName, listed: func(handle string) (string, bool) { return handle, !strings.HasSuffix(handle, ".vmdk") },
-	},
+	{harmless: []string{"storagePolicyName", "datastoreURL"}},
 	// kubernetes-sigs/aws-ebs-csi-driver, pkg/driver/constants.go.
 	{harmless: []string{"type", "iops", "iopsPerGB", "throughput", "encrypted", "kmsKeyId"}},
 	// ceph/ceph-csi, internal/rbd/rbd_util.go and internal/cephfs/store/volumeoptions.go.
@@ -157,10 +151,6 @@ func hasAll(keys ...string) func(Order) bool {
 
 func hasAny(keys ...string) func(Order) bool {
 	return func(o Order) bool { return slices.ContainsFunc(keys, o.has) }
-}
-
-func always(spell func(string) string) func(string) (string, bool) {
-	return func(handle string) (string, bool) { return spell(handle), true }
 }
 
 func isNFS(o Order) bool { return o.has("subDir") || o.has("server") && o.has("share") }

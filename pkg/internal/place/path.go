@@ -1,5 +1,6 @@
 // Package place says which storage the deletion of a volume would erase: its handle, however the
-// driver spells it, and for some volumes also a path. All that is known of particular drivers is in drivers.go.
+// driver spells it, and for some volumes also a path. All that is known of particular drivers is in drivers.go,
+// and what is known of their lists in lists.go.
 package place
 
 import (
@@ -107,15 +108,6 @@ func SameHandle(driver, a, b string) bool {
 	}
 	same := named(driver).same
 	return same == nil || same(a, b)
-}
-
-// ComparableHandle returns one spelling for a PV's handle and the one in the driver's list, which differ for an in-tree PV.
-// It reports false if the two have nothing in common. Unlike [Handle], it keeps apart two volumes that share their storage.
-func ComparableHandle(driver, handle string) (_ string, comparable bool) {
-	if d := named(driver); d.listed != nil {
-		return d.listed(handle)
-	}
-	return handle, true
 }
 
 // FateOfHandle is [FateOf] for a volume that has its onDelete from the driver's settings, which only its handle shows.

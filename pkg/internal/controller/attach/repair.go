@@ -6,13 +6,16 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
+	"path"
 	"slices"
+	"strings"
 
 	storagev1 "k8s.io/api/storage/v1"
 	"k8s.io/klog/v2"
 
 	"github.com/csi-outrigger/outrigger/pkg/internal/cluster"
 	"github.com/csi-outrigger/outrigger/pkg/internal/driver"
+	"github.com/csi-outrigger/outrigger/pkg/internal/place"
 	"github.com/csi-outrigger/outrigger/pkg/internal/queue"
 	"github.com/csi-outrigger/outrigger/pkg/internal/report"
 	"github.com/csi-outrigger/outrigger/pkg/internal/syncx"
@@ -64,16 +67,17 @@ func (r *repairer) findLost(ctx context.Context) error {
 		return nil
 	}
 	published, err := r.driver.Published(ctx, r.options.maxEntries)
-	if err != nil {
+	if err != nil && !errors.Is(err, driver.ErrUnmarkedEnd) {
 		return err
 	}
+	list := newBackendList(r.cluster.Scope.Driver, published, err == nil)
 	var lost []lostAttachment
 	for name, was := range before {
 		va := r.cluster.Attachments.Get(name)
 		if va == nil || va.ResourceVersion != was.version {
 			continue
 		}
-		s, known := listingOf(r.cluster, va, published)
+		s, known := listingOf(r.cluster, va, list)
 		if !known {
 			continue
 		}
@@ -104,19 +108,63 @@ func (r *repairer) attachedNow() map[string]attachedVersion {
 }
 
 // listingOf returns what a list says of an attachment, if that can be told.
-func listingOf(c *cluster.Cluster, va *storagev1.VolumeAttachment, published map[string][]string) (s listing, known bool) {
+func listingOf(c *cluster.Cluster, va *storagev1.VolumeAttachment, list backendList) (s listing, known bool) {
 	handle, nodeID := c.AttachmentHandle(va), cachedNodeID(c, va.Spec.NodeName)
 	if handle == "" || nodeID == "" {
 		return listing{}, false
 	}
-	if pv := volumeOf(c, va); c.Scope.InTree != "" && (pv == nil || pv.Spec.CSI == nil) {
+	pv := volumeOf(c, va)
+	isInTree := c.Scope.InTree != "" && (pv == nil || pv.Spec.CSI == nil)
+	if isInTree {
 		repaired, err := translate.ListedHandle(c.Scope.Driver, handle, nodeID)
 		if err != nil {
 			return listing{}, false
 		}
 		handle = repaired
 	}
-	return listing{listed: published[handle], nodeID: nodeID, publishedID: ownPublication(c, va).nodeID}, true
+	listed, found := list.nodesOf(handle)
+	if mayBeOmitted := !list.isWhole || isInTree && place.ListsOf(c.Scope.Driver).OmitsInTree; !found && mayBeOmitted {
+		return listing{}, false
+	}
+	return listing{listed: listed, nodeID: nodeID, publishedID: ownPublication(c, va).nodeID}, true
+}
+
+// backendList is one list of the backend.
+type backendList struct {
+	driver    string
+	published map[string][]string
+	// spellings has the listed handles by spellingKey.
+	spellings map[string][]string
+	// isWhole is false if it may have ended early.
+	isWhole bool
+}
+
+func newBackendList(driver string, published map[string][]string, isWhole bool) backendList {
+	l := backendList{driver: driver, published: published, spellings: map[string][]string{}, isWhole: isWhole}
+	for handle := range published {
+		key := l.spellingKey(handle)
+		l.spellings[key] = append(l.spellings[key], handle)
+	}
+	return l
+}
+
+// spellingKey is the same for most handles that resemble each other: their last part, in lower case.
+func (l backendList) spellingKey(handle string) string {
+	key, _ := place.ComparableHandle(l.driver, handle)
+	return strings.ToLower(path.Base(key))
+}
+
+// nodesOf looks for a volume under another spelling only if the list lacks its own.
+func (l backendList) nodesOf(handle string) (nodeIDs []string, found bool) {
+	if nodeIDs, found = l.published[handle]; found {
+		return nodeIDs, true
+	}
+	for _, other := range l.spellings[l.spellingKey(handle)] {
+		if place.SameVolume(l.driver, handle, other) || place.Resembles(handle, other) {
+			nodeIDs, found = append(nodeIDs, l.published[other]...), true
+		}
+	}
+	return nodeIDs, found
 }
 
 func (r *repairer) noteListing(va *storagev1.VolumeAttachment, s listing, repairing bool) absence {
@@ -189,6 +237,14 @@ type listing struct {
 	nodeID, publishedID string
 }
 
+// has allows for another letter case, unless that is all that tells the node's two IDs apart.
+func (s listing) has(nodeID string) bool {
+	if s.idChanged() && strings.EqualFold(s.nodeID, s.publishedID) {
+		return slices.Contains(s.listed, nodeID)
+	}
+	return slices.ContainsFunc(s.listed, func(listed string) bool { return strings.EqualFold(listed, nodeID) })
+}
+
 func (s listing) idChanged() bool { return s.publishedID != "" && s.publishedID != s.nodeID }
 
 // absence is what the latest lists have lacked of an attachment. The zero value is nothing.
@@ -208,10 +264,10 @@ func (a absence) after(s listing) absence {
 		a = absence{} // a new machine does not inherit the backoff
 	}
 	var next absence
-	if !slices.Contains(s.listed, s.nodeID) {
+	if !s.has(s.nodeID) {
 		next.misses, next.repairs = a.misses+1, a.repairs
 	}
-	if s.idChanged() && !slices.Contains(s.listed, s.publishedID) {
+	if s.idChanged() && !s.has(s.publishedID) {
 		next.oldMisses = a.oldMisses + 1
 	}
 	if next != (absence{}) {

@@ -3,6 +3,7 @@
 //
 // A pass reads the cluster and then lists the backend (volumes.go, snapshots.go). Work that goes on meanwhile looks
 // like a difference once, and is explained by the next pass's reading. So only what two passes agree on counts (tally.go).
+// What a list lacks is missing only with proof (roll.go).
 package audit
 
 import (
@@ -15,6 +16,7 @@ import (
 	"github.com/csi-outrigger/outrigger/pkg/internal/driver"
 	"github.com/csi-outrigger/outrigger/pkg/internal/findings"
 	"github.com/csi-outrigger/outrigger/pkg/internal/journal"
+	"github.com/csi-outrigger/outrigger/pkg/internal/place"
 	"github.com/csi-outrigger/outrigger/pkg/internal/report"
 	"github.com/csi-outrigger/outrigger/pkg/internal/role"
 	"github.com/csi-outrigger/outrigger/pkg/internal/syncx"
@@ -33,10 +35,13 @@ type auditor struct {
 	store   store
 	metrics *metrics
 	keys    keys
+	lists   place.Lists
 	// creating and publishing are the provisioner's journal and the attacher's.
 	creating, publishing *journal.Reader
 
+	// report lacks the extras.
 	report             findings.Report
+	extras             extras
 	volumes, snapshots memory
 	// warned is when each missing volume's PV last got a Warning.
 	warned map[string]time.Time
@@ -49,6 +54,7 @@ func newAuditor(env *role.Env, term *role.Term, o options, m *metrics) *auditor 
 	scope := env.Cluster.Scope
 	return &auditor{
 		options: o, cluster: env.Cluster, driver: term.Driver, events: env.Report.Events, metrics: m, keys: newKeys(env.Driver.Name),
+		lists:      place.ListsOf(env.Driver.Name),
 		store:      store{env.Cluster.Client.CoreV1().ConfigMaps(env.Namespace), wellknown.AuditName(scope.Driver, scope.Node)},
 		creating:   readerOf(wellknown.RoleProvisioner, wellknown.JournalName),
 		publishing: readerOf(wellknown.RoleAttacher, wellknown.AttacherJournalName),
@@ -56,10 +62,12 @@ func newAuditor(env *role.Env, term *role.Term, o options, m *metrics) *auditor 
 }
 
 func (a *auditor) run(ctx context.Context) {
-	a.resume(ctx)
-	// A restart is no reason to list the backend.
-	pause := min(a.interval, time.Until(a.report.Tried.Add(a.interval)))
-	for isSecondLook := false; syncx.Sleep(ctx, pause); {
+	var pause time.Duration
+	if isCurrent := a.resume(ctx); isCurrent {
+		// A restart is no reason to list the backend.
+		pause = min(a.interval, time.Until(a.report.Tried.Add(a.interval)))
+	}
+	for isSecondLook := false; a.rest(ctx, pause); {
 		lookAgain := false
 		syncx.Try(ctx, func() { lookAgain = a.pass(ctx) })
 		// A busy cluster has something new in every pass, so there are at most two in an interval.
@@ -71,16 +79,40 @@ func (a *auditor) run(ctx context.Context) {
 	}
 }
 
-// resume takes the stored report for the last pass.
-func (a *auditor) resume(ctx context.Context) {
+// rest waits for the next pass, and reports false if the term ends first. Meanwhile it keeps Warnings from expiring unseen.
+func (a *auditor) rest(ctx context.Context, pause time.Duration) bool {
+	readsWarnings := a.cannotListLeakedVolumes() || a.cannotListLeakedSnapshots()
+	for ; readsWarnings && pause > readWarningsEvery; pause -= readWarningsEvery {
+		if !syncx.Sleep(ctx, readWarningsEvery) {
+			return false
+		}
+		syncx.Try(ctx, func() {
+			a.findLeftovers(ctx)
+			a.publish(ctx)
+		})
+	}
+	return syncx.Sleep(ctx, pause)
+}
+
+// resume takes the stored report for the last pass. It reports false for one of an older release, which lacks proof.
+func (a *auditor) resume(ctx context.Context) (isCurrent bool) {
 	stored, err := a.store.report(ctx)
 	if err != nil && ctx.Err() == nil {
 		klog.FromContext(ctx).Info("The audit starts without its last report", "reason", err.Error())
 	}
 	stored.Driver, stored.Node = a.cluster.Scope.Driver, a.cluster.Scope.Node
+	isCurrent = true
+	for _, s := range []*findings.Section{&stored.Volumes, &stored.Snapshots} {
+		lacksSightings := s.Sightings == nil && !s.Compared.IsZero()
+		if withdrawUnproved(s) || lacksSightings {
+			isCurrent = false
+		}
+	}
+	a.metrics.show(stored)
+	a.extras = takeExtras(&stored)
 	a.report = stored
 	a.volumes, a.snapshots = recall(a.keys, stored.Volumes), recall(a.keys, stored.Snapshots)
-	a.metrics.show(a.report)
+	return isCurrent
 }
 
 // pass reports whether another is worth making soon.
@@ -99,19 +131,26 @@ func (a *auditor) pass(ctx context.Context) (lookAgain bool) {
 	default:
 		a.report.Snapshots = findings.Section{}
 	}
+	a.findLeftovers(ctx)
 	if ctx.Err() != nil {
 		return false
 	}
 
 	a.report.Tried = time.Now().UTC()
-	a.metrics.show(a.report)
 	a.warnOfMissing()
-	if err := a.store.save(ctx, a.report); err != nil && ctx.Err() == nil {
+	return !a.publish(ctx) || lookAgain
+}
+
+// publish shows the report in the metrics, and reports whether it could be stored.
+func (a *auditor) publish(ctx context.Context) bool {
+	whole := a.extras.addedTo(a.report)
+	a.metrics.show(whole)
+	if err := a.store.save(ctx, whole); err != nil && ctx.Err() == nil {
 		a.metrics.failing.Set(1)
 		klog.FromContext(ctx).Error(err, "Cannot store the audit's report")
-		return true
+		return false
 	}
-	return lookAgain
+	return true
 }
 
 // compare makes one half of a pass, and updates its section and its memory.
@@ -132,6 +171,8 @@ func (a *auditor) compare(ctx context.Context, section *findings.Section, last *
 	if isShort := last.isPartial && t.hasNew; !isShort {
 		*section = t.finish()
 	}
+	section.Sightings = t.next.sightings
+	sortAndFit(section)
 	*last = t.next
 	return t.hasNew
 }

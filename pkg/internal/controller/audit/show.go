@@ -42,9 +42,9 @@ func (a *auditor) warnOfMissing() {
 }
 
 func (a *auditor) warn(pv *corev1.PersistentVolume, f findings.Finding) {
-	message := fmt.Sprintf("The backend has not listed volume %s of PV %s since %s. If it was deleted there, its data is gone: "+
+	message := fmt.Sprintf("The backend has not listed volume %s of PV %s since %s, and %s. If it was deleted there, its data is gone: "+
 		"restore it in the backend or from a backup. Outrigger changes nothing.",
-		report.Clean(f.Handle, 256), pv.Name, f.FirstSeen.Format(time.RFC3339))
+		report.Clean(f.Handle, 256), pv.Name, f.FirstSeen.Format(time.RFC3339), f.Proof.Words())
 	a.events.Warning(report.Volume(pv), wellknown.ReasonVolumeMissing, message)
 	if ref := pv.Spec.ClaimRef; ref != nil && pv.Status.Phase == corev1.VolumeBound {
 		a.events.Warning(report.Claim(ref.Namespace, ref.Name, ref.UID), wellknown.ReasonVolumeMissing, message)
@@ -53,8 +53,8 @@ func (a *auditor) warn(pv *corev1.PersistentVolume, f findings.Finding) {
 
 // metrics outlives the auditor's terms. Only a leader's are other than zero.
 type metrics struct {
-	count, bytes  *prometheus.GaugeVec
-	failing, last prometheus.Gauge
+	count, bytes, notices *prometheus.GaugeVec
+	failing, last         prometheus.Gauge
 }
 
 func newMetrics(registry prometheus.Registerer) *metrics {
@@ -63,10 +63,11 @@ func newMetrics(registry prometheus.Registerer) *metrics {
 	m := &metrics{
 		count:   prometheus.NewGaugeVec(options("outrigger_audit_findings", "Differences between the backend and the cluster."), byKind),
 		bytes:   prometheus.NewGaugeVec(options("outrigger_audit_finding_bytes", "Size of the storage that they are about."), byKind),
+		notices: prometheus.NewGaugeVec(options("outrigger_audit_notices", "Entries of the report that are no reason for an alert."), byKind),
 		failing: prometheus.NewGauge(options("outrigger_audit_failing", "1 if the latest pass concluded nothing, or could not be stored.")),
 		last:    prometheus.NewGauge(options("outrigger_audit_last_pass_timestamp_seconds", "When the latest pass ended.")),
 	}
-	registry.MustRegister(m.count, m.bytes, m.failing, m.last)
+	registry.MustRegister(m.count, m.bytes, m.notices, m.failing, m.last)
 	m.reset()
 	return m
 }
@@ -76,11 +77,16 @@ func (m *metrics) reset() { m.show(findings.Report{}) }
 func (m *metrics) show(r findings.Report) {
 	for _, kind := range findings.Kinds() {
 		volumes, snapshots := r.Volumes.Totals[kind], r.Snapshots.Totals[kind]
+		// The role that watches health has its own metric for that.
+		if !kind.IsProblem() || kind == findings.UnhealthyVolume {
+			m.notices.WithLabelValues(string(kind)).Set(float64(volumes.Count + snapshots.Count))
+			continue
+		}
 		m.count.WithLabelValues(string(kind)).Set(float64(volumes.Count + snapshots.Count))
 		m.bytes.WithLabelValues(string(kind)).Set(float64(volumes.Bytes + snapshots.Bytes))
 	}
 	failing := 0.0
-	if r.Volumes.Failure != "" || r.Volumes.Unsupported != "" || r.Snapshots.Failure != "" {
+	if r.Volumes.Failure != "" || r.Snapshots.Failure != "" {
 		failing = 1
 	}
 	m.failing.Set(failing)

@@ -3,12 +3,13 @@ package audit
 import (
 	"cmp"
 	"context"
+	"errors"
 	"slices"
+	"strings"
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
 	groupv1 "github.com/kubernetes-csi/external-snapshotter/client/v8/apis/volumegroupsnapshot/v1"
 	snapshotv1 "github.com/kubernetes-csi/external-snapshotter/client/v8/apis/volumesnapshot/v1"
-	"google.golang.org/grpc/codes"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/utils/ptr"
 
@@ -22,58 +23,111 @@ import (
 // contents is the snapshots that the cluster names, as they were before a list began.
 type contents struct {
 	scope cluster.Scope
+	// named has the members of groups.
 	named map[string]bool
-	// taking has the volumes of the snapshots whose handles are not known yet.
+	// taking has the volumes of the snapshots whose handles are not known yet, in lower case.
 	taking map[string]bool
-	// expected has, by handle, the finding for each snapshot that must exist.
-	expected map[string]findings.Finding
+	// expected has, by handle, those that contents of their own name.
+	expected map[string]*expected
+	// sources has the volumes that contents were taken of.
+	sources map[string]bool
 }
 
-func (a *auditor) compareSnapshots(ctx context.Context, t *tally) error {
-	known, err := a.readContents(ctx)
-	if err != nil {
+// snapshotPass is the half of a pass that is about snapshots.
+type snapshotPass struct {
+	*auditor
+	tally    *tally
+	contents *contents
+	pvs      *named
+	roll     *roll
+	// lookAlikes wait for the end of the list, which may have a better match.
+	lookAlikes []*csi.Snapshot
+	foreign    int
+}
+
+func (a *auditor) compareSnapshots(ctx context.Context, t *tally) (err error) {
+	p := &snapshotPass{auditor: a, tally: t, roll: newRoll(t, "snapshots", findings.MissingSnapshot, findings.UnnamedSnapshot)}
+	if p.contents, err = a.readContents(ctx); err != nil {
 		return cannotRead("the snapshot contents", err)
 	}
-	err = a.driver.EachSnapshot(ctx, a.pageSize, func(snapshot *csi.Snapshot) bool {
-		handle, source := snapshot.GetSnapshotId(), snapshot.GetSourceVolumeId()
-		if handle == "" || !t.list(a.keys.of(handle)) {
-			return false
-		}
-		delete(known.expected, handle)
-		f := findings.Finding{Kind: findings.UnnamedSnapshot, Handle: handle, Bytes: snapshot.GetSizeBytes(), Source: source}
-		switch {
-		case known.named[handle] || !t.agree(&f):
-		case known.taking[source] && !t.wasReported(f):
-			t.section.Undecided++
-		default:
-			t.add(f)
-		}
-		return true
-	})
-	if err != nil {
+	if p.pvs, err = a.readPVs(ctx); err != nil {
 		return err
 	}
-	var doubts []doubt
-	for handle, f := range known.expected {
-		if t.agree(&f) {
-			doubts = append(doubts, doubt{f, func(ctx context.Context) (bool, error) { return a.isSnapshotGone(ctx, handle) }})
+	for _, e := range p.contents.expected {
+		p.roll.add(e)
+	}
+	err = a.driver.EachSnapshot(ctx, a.pageSize, p.visit)
+	isWhole := err == nil
+	if !isWhole && !errors.Is(err, driver.ErrUnmarkedEnd) {
+		return err
+	}
+	for _, snapshot := range p.lookAlikes {
+		if handle := snapshot.GetSnapshotId(); p.roll.pair(handle, p.roll.lookAlikes(handle)) == nil {
+			p.findUnnamed(snapshot)
 		}
 	}
-	t.confirm(ctx, doubts)
+	if p.foreign > 0 {
+		t.note("%d snapshots of volumes that this cluster does not know are left out, since the driver lists public ones too", p.foreign)
+	}
+	p.roll.judge(ctx, p.ask, isWhole)
 	return ctx.Err()
 }
 
-func (a *auditor) isSnapshotGone(ctx context.Context, handle string) (bool, error) {
-	_, err := a.driver.FindSnapshot(ctx, handle, nil)
-	if driver.CodeOf(err) == codes.NotFound {
-		return true, nil
+// visit reports whether an entry is new to this list.
+func (p *snapshotPass) visit(snapshot *csi.Snapshot) bool {
+	handle := snapshot.GetSnapshotId()
+	if handle == "" || !p.tally.list(p.keys.of(handle)) {
+		return false
 	}
-	return false, err
+	switch {
+	case p.contents.expected[handle] != nil:
+		p.contents.expected[handle].listedAs = handle
+	case p.contents.named[handle]:
+	case len(p.roll.lookAlikes(handle)) > 0:
+		p.lookAlikes = append(p.lookAlikes, snapshot)
+	default:
+		p.findUnnamed(snapshot)
+	}
+	return true
+}
+
+func (p *snapshotPass) findUnnamed(snapshot *csi.Snapshot) {
+	handle, source := snapshot.GetSnapshotId(), snapshot.GetSourceVolumeId()
+	f := findings.Finding{Kind: findings.UnnamedSnapshot, Handle: handle, Bytes: snapshot.GetSizeBytes(), Source: source}
+	// One that a content once named, or whose volume a PV did, is remembered for as long as it is listed.
+	_, wasOwn := p.tally.last.sightings.Of(handle)
+	f.HasOwnSource = wasOwn || p.contents.sources[source] || len(p.pvs.matching(source)) > 0
+	if f.HasOwnSource {
+		p.tally.next.sightings.Set(handle, findings.Sighting{})
+	}
+	isBeingTaken := p.contents.taking[strings.ToLower(source)]
+	switch {
+	case p.lists.HasPublicSnapshots && !f.HasOwnSource:
+		p.foreign++
+	case !p.tally.agree(&f):
+	case isBeingTaken && !p.tally.wasReported(f):
+		p.tally.section.Undecided++
+	default:
+		p.tally.add(f)
+	}
+}
+
+func (p *snapshotPass) ask(ctx context.Context, handle string) (answer, error) {
+	isListed, err := p.driver.ListsSnapshot(ctx, handle)
+	switch {
+	case err != nil, isListed:
+		return answerOf(err), err
+	case p.lists.FindsEverySnapshot:
+		return notFound, nil
+	}
+	return noEntry, nil
 }
 
 // readContents reads the groups first, since their members get contents of their own later. A missing CRD has no objects.
 func (a *auditor) readContents(ctx context.Context) (*contents, error) {
-	c := &contents{scope: a.cluster.Scope, named: map[string]bool{}, taking: map[string]bool{}, expected: map[string]findings.Finding{}}
+	c := &contents{
+		scope: a.cluster.Scope, named: map[string]bool{}, taking: map[string]bool{}, sources: map[string]bool{}, expected: map[string]*expected{},
+	}
 	for _, version := range cluster.GroupSnapshotVersions() {
 		groups := cluster.Custom{API: groupv1.GroupName + "/" + version, Resource: "volumegroupsnapshotcontents"}
 		err := cluster.EachCustom(ctx, a.cluster, groups, c.addGroup)
@@ -94,21 +148,24 @@ func (c *contents) addSingle(content *snapshotv1.VolumeSnapshotContent) {
 	}
 	source, status := content.Spec.Source, ptr.Deref(content.Status, snapshotv1.VolumeSnapshotContentStatus{})
 	handle := ptr.Deref(cmp.Or(status.SnapshotHandle, source.SnapshotHandle), "")
+	if source.VolumeHandle != nil {
+		c.sources[*source.VolumeHandle] = true
+	}
 	if handle == "" {
-		c.taking[ptr.Deref(source.VolumeHandle, "")] = true
+		c.taking[strings.ToLower(ptr.Deref(source.VolumeHandle, ""))] = true
 		return
 	}
-	c.named[handle] = true
 	_, isUnwanted := content.Annotations[wellknown.AnnSnapshotBeingDeleted]
 	isLeaving := content.DeletionTimestamp != nil || isUnwanted && content.Spec.DeletionPolicy == snapshotv1.VolumeSnapshotContentDelete
 	isElsewhere := c.scope.Node != "" && content.Labels[wellknown.LabelSnapshotNode] != c.scope.Node
-	if !isLeaving && !isElsewhere {
-		ref := content.Spec.VolumeSnapshotRef
-		c.expected[handle] = findings.Finding{
-			Kind: findings.MissingSnapshot, Handle: handle, Bytes: ptr.Deref(status.RestoreSize, 0),
-			Object: content.Name, Claim: cache.Key(ref.Namespace, ref.Name),
-		}
+	if other := c.expected[handle]; other != nil && !other.mayBeGone {
+		return
 	}
+	ref := content.Spec.VolumeSnapshotRef
+	c.expected[handle] = &expected{state: findings.Detached, mayBeGone: isLeaving || isElsewhere, Finding: findings.Finding{
+		Kind: findings.Unlisted, Handle: handle, Bytes: ptr.Deref(status.RestoreSize, 0),
+		Object: content.Name, Claim: cache.Key(ref.Namespace, ref.Name),
+	}}
 }
 
 func (c *contents) addGroup(content *groupv1.VolumeGroupSnapshotContent) {
@@ -125,7 +182,7 @@ func (c *contents) addGroup(content *groupv1.VolumeGroupSnapshotContent) {
 	}
 	if len(handles) == 0 {
 		for _, volume := range source.VolumeHandles {
-			c.taking[volume] = true
+			c.taking[strings.ToLower(volume)] = true
 		}
 	}
 }

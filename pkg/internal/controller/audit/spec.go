@@ -35,6 +35,7 @@ func Spec() role.Spec {
 			{Resource: "configmaps", Verbs: "get update", In: role.InOwnNamespace, Object: wellknown.AuditName},
 			readJournal(wellknown.JournalName),
 			readJournal(wellknown.AttacherJournalName),
+			{Resource: "events", Verbs: "list", Need: role.OnDemand, Without: "the report lacks what Outrigger gave up"},
 			{Group: snapshotv1.GroupName, Resource: "volumesnapshotcontents", Verbs: "list", Need: role.OnDemand, Without: noSnapshots},
 			{Group: groupv1.GroupName, Resource: "volumegroupsnapshotcontents", Verbs: "list", Need: role.OnDemand, Without: noSnapshots},
 		},

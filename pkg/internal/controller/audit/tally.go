@@ -18,7 +18,7 @@ import (
 
 // This file makes no request of its own.
 
-// The limits of a section's stored findings, and of one among them. Two sections and the ignore list fit into a ConfigMap.
+// The limits of a section's stored findings with its sightings, and of one among them. Two sections and the ignore list fit into a ConfigMap.
 const (
 	maxFindings     = 1000
 	maxSectionBytes = 400 << 10
@@ -49,6 +49,8 @@ func (k keys) ofFinding(f findings.Finding) key {
 		bytes, capacity      int64
 	}{kind: f.Kind, handle: f.Handle, object: f.Object}
 	switch f.Kind {
+	case findings.MissingVolume, findings.MissingSnapshot:
+		identity.kind = findings.Unlisted // the same difference, with proof
 	case findings.StrayPublication:
 		identity.node = fmt.Sprint(f.NodeIDs)
 	case findings.SizeDiffers:
@@ -60,21 +62,23 @@ func (k keys) ofFinding(f findings.Finding) key {
 
 // memory is the differences that one pass has seen.
 type memory struct {
-	seen map[key]sighting
+	seen map[key]difference
+	// sightings are those of all handles that objects name.
+	sightings findings.Sightings
 	// isPartial says that it comes from a report that was cut short.
 	isPartial bool
 }
 
-type sighting struct {
+type difference struct {
 	// since is in Unix seconds, rounded up.
 	since    uint32
 	reported bool
 }
 
 func recall(k keys, stored findings.Section) memory {
-	m := memory{seen: map[key]sighting{}, isPartial: stored.Omitted > 0}
+	m := memory{seen: map[key]difference{}, sightings: stored.Sightings, isPartial: stored.Omitted > 0}
 	for _, f := range stored.Findings {
-		m.seen[k.ofFinding(f)] = sighting{uint32(f.FirstSeen.Unix()), true}
+		m.seen[k.ofFinding(f)] = difference{uint32(f.FirstSeen.Unix()), true}
 	}
 	return m
 }
@@ -92,9 +96,10 @@ type tally struct {
 }
 
 func newTally(k keys, last memory, ignored findings.IgnoreList) *tally {
+	next := memory{seen: map[key]difference{}, sightings: findings.Sightings{}}
 	return &tally{
-		keys: k, last: last, next: memory{seen: map[key]sighting{}}, ignored: ignored, now: time.Now,
-		section: findings.Section{Totals: map[findings.Kind]findings.Total{}}, listed: map[key]struct{}{},
+		keys: k, last: last, next: next, ignored: ignored, now: time.Now,
+		section: findings.Section{Totals: map[findings.Kind]findings.Total{}, Sightings: next.sightings}, listed: map[key]struct{}{},
 	}
 }
 
@@ -117,12 +122,12 @@ func (t *tally) agree(f *findings.Finding) bool {
 	}
 	before, seen := t.last.seen[id]
 	if !seen {
-		t.next.seen[id] = sighting{since: uint32(t.now().Unix() + 1)}
+		t.next.seen[id] = difference{since: uint32(t.now().Unix() + 1)}
 		t.hasNew = true
 		t.section.Undecided++
 		return false
 	}
-	t.next.seen[id] = sighting{since: before.since}
+	t.next.seen[id] = difference{since: before.since}
 	f.FirstSeen = time.Unix(int64(before.since), 0).UTC()
 	return true
 }
@@ -133,24 +138,34 @@ func (t *tally) wasReported(f findings.Finding) bool {
 
 // add takes a difference that two passes agree on, and that nothing explains.
 func (t *tally) add(f findings.Finding) {
-	t.next.seen[t.keys.ofFinding(f)] = sighting{uint32(f.FirstSeen.Unix()), true}
-	total := t.section.Totals[f.Kind]
+	t.next.seen[t.keys.ofFinding(f)] = difference{uint32(f.FirstSeen.Unix()), true}
+	addTo(&t.section, f)
+}
+
+func addTo(s *findings.Section, f findings.Finding) {
+	total := s.Totals[f.Kind]
 	total.Count++
 	total.Bytes += min(max(f.Bytes, 0), math.MaxInt64-total.Bytes)
-	t.section.Totals[f.Kind] = total
-	t.section.Findings = append(t.section.Findings, f)
-	if len(t.section.Findings) >= 2*maxFindings {
-		t.section.Findings = slices.Delete(t.section.Findings, t.sortAndFit(), len(t.section.Findings))
+	s.Totals[f.Kind] = total
+	s.Findings = append(s.Findings, f)
+	if len(s.Findings) >= 2*maxFindings {
+		sortAndFit(s)
 	}
 }
 
-// sortAndFit puts the most urgent and the largest first, and returns how many fit.
-func (t *tally) sortAndFit() (n int) {
-	all, kinds := t.section.Findings, findings.Kinds()
+// sortAndFit puts first the most urgent, this cluster's and the largest, and keeps those that fit.
+func sortAndFit(s *findings.Section) {
+	all, kinds := s.Findings, findings.Kinds()
+	rank := func(f findings.Finding) int {
+		if f.HasOwnSource {
+			return 2 * slices.Index(kinds, f.Kind)
+		}
+		return 2*slices.Index(kinds, f.Kind) + 1
+	}
 	slices.SortFunc(all, func(a, b findings.Finding) int {
-		return cmp.Or(slices.Index(kinds, a.Kind)-slices.Index(kinds, b.Kind), cmp.Compare(b.Bytes, a.Bytes), cmp.Compare(a.Handle, b.Handle))
+		return cmp.Or(rank(a)-rank(b), cmp.Compare(b.Bytes, a.Bytes), cmp.Compare(a.Handle, b.Handle))
 	})
-	room := maxSectionBytes
+	n, room := 0, maxSectionBytes-s.Sightings.StoredBytes()
 	for i := 0; i < len(all) && n < maxFindings && room > maxFindingBytes; i++ {
 		encoded, _ := json.Marshal(all[i]) // it has only text, numbers and a present time
 		if len(encoded) <= maxFindingBytes {
@@ -159,20 +174,46 @@ func (t *tally) sortAndFit() (n int) {
 			room -= len(encoded)
 		}
 	}
-	return n
+	s.Findings = slices.Delete(all, n, len(all))
+	countOmitted(s)
+}
+
+func countOmitted(s *findings.Section) {
+	s.Omitted = -len(s.Findings)
+	for _, total := range s.Totals {
+		s.Omitted += total.Count
+	}
 }
 
 func (t *tally) finish() findings.Section {
 	s := t.section
-	s.Findings = slices.Clone(s.Findings[:t.sortAndFit()])
-	s.Compared, s.Listed, s.Omitted = t.now().UTC(), len(t.listed), -len(s.Findings)
-	for _, total := range s.Totals {
-		s.Omitted += total.Count
-	}
+	sortAndFit(&s)
+	s.Findings, s.Compared, s.Listed = slices.Clone(s.Findings), t.now().UTC(), len(t.listed)
 	return s
 }
 
-// maxChecks bounds the calls and requests with which one half of a pass confirms its findings.
+// withdrawUnproved makes Unlisted of what an older release has stored as missing, and reports whether there was any.
+func withdrawUnproved(s *findings.Section) bool {
+	isUnproved := func(f findings.Finding) bool { return f.Kind.IsMissing() && f.Proof == "" }
+	if !slices.ContainsFunc(s.Findings, isUnproved) {
+		return false
+	}
+	for i := range s.Findings {
+		if isUnproved(s.Findings[i]) {
+			s.Findings[i].Kind = findings.Unlisted
+		}
+	}
+	// A section has one of these kinds, and a release gives proof for all or for none.
+	for _, kind := range []findings.Kind{findings.MissingVolume, findings.MissingSnapshot} {
+		if total, found := s.Totals[kind]; found {
+			s.Totals[findings.Unlisted] = total
+			delete(s.Totals, kind)
+		}
+	}
+	return true
+}
+
+// maxChecks bounds the calls with which one half of a pass asks about single handles, and likewise its requests for claims.
 const maxChecks = 200
 
 // doubt is a difference that two passes agree on, with the question that decides it.
@@ -183,7 +224,7 @@ type doubt struct {
 
 // confirm asks about the new doubts first. One that cannot be decided stays as the last pass had it.
 func (t *tally) confirm(ctx context.Context, doubts []doubt) {
-	// So that the volumes which a driver never lists cannot keep the others from their turn.
+	// So that each gets its turn.
 	rand.Shuffle(len(doubts), func(i, j int) { doubts[i], doubts[j] = doubts[j], doubts[i] })
 	wasReported := func(d doubt) bool { return t.wasReported(d.Finding) }
 	isNew := func(d doubt) bool { return !wasReported(d) }

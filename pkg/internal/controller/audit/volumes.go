@@ -2,24 +2,17 @@ package audit
 
 import (
 	"context"
-	"encoding/json"
-	"fmt"
+	"errors"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
-	"google.golang.org/grpc/codes"
-	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/types"
 
-	"github.com/csi-outrigger/outrigger/pkg/internal/cache"
 	"github.com/csi-outrigger/outrigger/pkg/internal/cluster"
 	"github.com/csi-outrigger/outrigger/pkg/internal/driver"
 	"github.com/csi-outrigger/outrigger/pkg/internal/findings"
 	"github.com/csi-outrigger/outrigger/pkg/internal/place"
-	"github.com/csi-outrigger/outrigger/pkg/wellknown"
 )
 
 // manyVolumes is the number of PVs from which a list without any of them is taken for the list's fault.
@@ -30,52 +23,130 @@ type volumePass struct {
 	*auditor
 	tally  *tally
 	named  *named
+	roll   *roll
 	doubts []doubt
-	// matched counts the listed volumes that a PV names.
-	matched int
+	// anyHandleOn has, by node ID, the attached volumes that an entry of any handle can be.
+	anyHandleOn map[string][]*expected
+	// lookAlikes wait for the end of the list, which may have a better match.
+	lookAlikes []listedVolume
+
+	// These count listed volumes: those that a PV names, the machines' own, and those whose nodes cannot be told apart.
+	matched, machineDisks, unclear int
+}
+
+type listedVolume struct {
+	*csi.Volume
+	nodeIDs []string
 }
 
 func (a *auditor) compareVolumes(ctx context.Context, t *tally) (err error) {
-	p := &volumePass{auditor: a, tally: t}
+	p := &volumePass{auditor: a, tally: t, anyHandleOn: map[string][]*expected{}}
+	p.roll = newRoll(t, "volumes", findings.MissingVolume, findings.UnnamedVolume)
 	if p.named, err = a.readNamed(ctx); err != nil {
 		return err
 	}
-	if err := a.driver.EachVolume(ctx, a.pageSize, p.visit); err != nil {
+	for _, volumes := range p.named.volumes {
+		for _, v := range volumes {
+			p.expect(v)
+		}
+	}
+	err = a.driver.EachVolume(ctx, a.pageSize, p.visit)
+	isWhole := err == nil
+	if !isWhole && !errors.Is(err, driver.ErrUnmarkedEnd) {
 		return err
 	}
-	p.findMissing()
-	if p.named.incomparable > 0 {
-		t.note("%d in-tree PVs have a handle that the list spells in another way, so a volume that is not named may be theirs",
-			p.named.incomparable)
+	p.pairLookAlikes()
+	if err := p.forgetChangedStates(ctx); err != nil {
+		return err
 	}
+	p.addNotes()
+	p.roll.judge(ctx, p.question(), isWhole && !p.lacksAll())
 	t.confirm(ctx, p.doubts)
 	return ctx.Err()
 }
 
+func (p *volumePass) expect(v *namedVolume) {
+	if len(v.pvs) == 0 {
+		return
+	}
+	pv, state := v.pvs[0], p.stateOf(v)
+	_, isComparable := place.ComparableHandle(p.driver.Name, v.handle)
+	v.expected = &expected{
+		Finding: pv.finding(findings.Unlisted), state: state, mayBeGone: v.isLeaving(), mayHaveAnyHandle: !isComparable,
+		isNeverListed: p.lists.OmitsInTree && pv.isInTree || p.lists.OmitsDetached && state == findings.Detached,
+	}
+	p.roll.add(v.expected)
+	if !isComparable {
+		for _, nodeID := range v.nodeIDs {
+			p.anyHandleOn[nodeID] = append(p.anyHandleOn[nodeID], v.expected)
+		}
+	}
+}
+
 // visit reports whether an entry is new to this list.
 func (p *volumePass) visit(entry *csi.ListVolumesResponse_Entry) bool {
-	volume, nodeIDs := entry.GetVolume(), entry.GetStatus().GetPublishedNodeIds()
-	if volume.GetVolumeId() == "" || !p.tally.list(p.keys.of(volume.GetVolumeId())) {
+	listed := listedVolume{entry.GetVolume(), driver.NodeIDsOf(entry)}
+	if listed.GetVolumeId() == "" || !p.tally.list(p.keys.of(listed.GetVolumeId())) {
 		return false
 	}
-	known := p.named.volumes[p.keys.ofVolume(volume.GetVolumeId())]
-	if known == nil {
-		p.findUnnamed(volume, nodeIDs)
-		return true
-	}
-	known.isListed = true
-	if len(known.pvs) > 0 {
-		p.matched++
-		p.findOtherSize(known, volume.GetCapacityBytes())
-		p.findStrayPublications(known, volume.GetCapacityBytes(), nodeIDs)
+	switch known := p.named.matching(listed.GetVolumeId()); {
+	case len(known) > 0:
+		p.compareNamed(listed, known)
+	case len(p.candidatesFor(listed)) > 0:
+		p.lookAlikes = append(p.lookAlikes, listed)
+	default:
+		p.findUnnamed(listed)
 	}
 	return true
 }
 
-func (p *volumePass) findUnnamed(volume *csi.Volume, nodeIDs []string) {
+func (p *volumePass) candidatesFor(listed listedVolume) []*expected {
+	candidates := p.roll.lookAlikes(listed.GetVolumeId())
+	for _, nodeID := range listed.nodeIDs {
+		candidates = append(candidates, p.anyHandleOn[nodeID]...)
+	}
+	return candidates
+}
+
+func (p *volumePass) pairLookAlikes() {
+	for _, listed := range p.lookAlikes {
+		if twin := p.roll.pair(listed.GetVolumeId(), p.candidatesFor(listed)); twin != nil {
+			p.compareNamed(listed, p.named.matching(twin.Handle))
+		} else {
+			p.findUnnamed(listed)
+		}
+	}
+}
+
+// compareNamed takes all spellings of a volume together.
+func (p *volumePass) compareNamed(listed listedVolume, spellings []*namedVolume) {
+	all := &namedVolume{}
+	for _, v := range spellings {
+		all.pvs, all.nodeIDs = append(all.pvs, v.pvs...), append(all.nodeIDs, v.nodeIDs...)
+		if v.expected == nil {
+			continue
+		}
+		v.expected.listedAs = listed.GetVolumeId()
+		if len(listed.nodeIDs) > 0 {
+			v.expected.state &^= findings.Detached // the backend does not think so
+		}
+	}
+	if len(all.pvs) > 0 {
+		slices.SortFunc(all.pvs, byName)
+		p.matched++
+		p.findOtherSize(all, listed.GetCapacityBytes())
+		p.findStrayPublications(all, listed)
+	}
+}
+
+func (p *volumePass) findUnnamed(listed listedVolume) {
+	if p.lists.IsMachineDisk(listed.GetVolumeId(), listed.nodeIDs) {
+		p.machineDisks++
+		return
+	}
 	f := findings.Finding{
-		Kind: findings.UnnamedVolume, Handle: volume.GetVolumeId(), Bytes: volume.GetCapacityBytes(),
-		NodeIDs: nodeIDs, Context: volume.GetVolumeContext(),
+		Kind: findings.UnnamedVolume, Handle: listed.GetVolumeId(), Bytes: listed.GetCapacityBytes(),
+		NodeIDs: listed.nodeIDs, Context: listed.GetVolumeContext(),
 	}
 	if !p.tally.agree(&f) {
 		return
@@ -85,7 +156,7 @@ func (p *volumePass) findUnnamed(volume *csi.Volume, nodeIDs []string) {
 		p.tally.section.Undecided++
 		return
 	}
-	for _, place := range volume.GetAccessibleTopology() {
+	for _, place := range listed.GetAccessibleTopology() {
 		f.Topology = append(f.Topology, place.GetSegments())
 	}
 	p.tally.add(f)
@@ -116,174 +187,79 @@ func (p *volumePass) isNotGrowing(ctx context.Context, pv namingPV) (bool, error
 	return max(claim.Spec.Resources.Requests.Storage().Value(), claim.Status.AllocatedResources.Storage().Value()) <= pv.capacity, nil
 }
 
-func (p *volumePass) findStrayPublications(known *namedVolume, bytes int64, nodeIDs []string) {
-	// A driver may spell a node's ID in its list in another way, so each attachment explains one publication.
-	if len(nodeIDs) <= len(known.nodeIDs) || !p.driver.Capabilities.Publish {
+// straysAmong returns the listed nodes that no attachment explains. If an attachment's node is not among the listed ones, it may
+// be any of them in another spelling: then there are none, and it is unclear if there are more nodes than attachments.
+func straysAmong(listed, attached []string) (strays []string, isUnclear bool) {
+	isAmong := func(all []string) func(string) bool {
+		return func(id string) bool {
+			return slices.ContainsFunc(all, func(other string) bool { return place.Resembles(id, other) })
+		}
+	}
+	if unlisted := slices.DeleteFunc(slices.Clone(attached), isAmong(listed)); len(unlisted) > 0 {
+		return nil, len(listed) > len(attached)
+	}
+	return slices.DeleteFunc(slices.Clone(listed), isAmong(attached)), false
+}
+
+func (p *volumePass) findStrayPublications(known *namedVolume, listed listedVolume) {
+	if able := p.driver.Capabilities; !able.Publish || !able.ListPublished {
 		return
 	}
-	pv := known.pvs[0]
-	for _, nodeID := range nodeIDs {
-		f := pv.finding(findings.StrayPublication)
-		f.Bytes, f.NodeIDs = bytes, []string{nodeID}
-		if !slices.Contains(known.nodeIDs, nodeID) && p.tally.agree(&f) {
-			p.doubts = append(p.doubts, doubt{f, func(ctx context.Context) (bool, error) { return p.isStillDetached(ctx, f) }})
+	strays, isUnclear := straysAmong(listed.nodeIDs, known.nodeIDs)
+	if isUnclear {
+		p.unclear++
+	}
+	for _, nodeID := range strays {
+		f := known.pvs[0].finding(findings.StrayPublication)
+		f.Bytes, f.NodeIDs = listed.GetCapacityBytes(), []string{nodeID}
+		// An attachment may have been made during the list.
+		hasNoNewAttachment := func(context.Context) (bool, error) {
+			return len(p.cluster.AttachmentsOf(f.Handle)) <= len(known.nodeIDs), nil
+		}
+		if p.tally.agree(&f) {
+			p.doubts = append(p.doubts, doubt{f, hasNoNewAttachment})
 		}
 	}
 }
 
-// isStillDetached looks for an attachment that was made during the list.
-func (p *volumePass) isStillDetached(ctx context.Context, f findings.Finding) (bool, error) {
-	if err := p.cluster.Attachments.WaitCurrent(ctx, time.Now().Add(-time.Second/10)); err != nil {
-		return false, err
+// forgetChangedStates leaves a state of attachment only to the volumes that had it both before and after the list.
+func (p *volumePass) forgetChangedStates(ctx context.Context) error {
+	if err := p.cluster.Attachments.WaitCurrent(ctx, time.Now()); err != nil {
+		return cannotRead("the attachments", err)
 	}
-	before := p.named.volumes[p.keys.ofVolume(f.Handle)].nodeIDs
-	return len(p.cluster.AttachmentsOf(f.Handle)) <= len(before), nil
-}
-
-func (p *volumePass) findMissing() {
-	canGet := p.driver.Capabilities.GetVolume
-	if p.matched == 0 && p.named.pvs >= manyVolumes && !canGet {
-		p.tally.note("the list has none of this cluster's %d volumes. It may spell handles in another way, so none is reported as missing, "+
-			"and a volume that is not named may be in use", p.named.pvs)
-		return
-	}
-	for _, known := range p.named.volumes {
-		if known.isListed || len(known.pvs) == 0 || known.isLeaving() {
-			continue
-		}
-		f := known.pvs[0].finding(findings.MissingVolume)
-		switch {
-		case !p.tally.agree(&f):
-		case canGet:
-			p.doubts = append(p.doubts, doubt{f, func(ctx context.Context) (bool, error) { return p.isGone(ctx, f.Handle) }})
-		default:
-			p.tally.add(f)
-		}
-	}
-}
-
-func (p *volumePass) isGone(ctx context.Context, handle string) (bool, error) {
-	err := p.driver.FindVolume(ctx, handle)
-	if code := driver.CodeOf(err); code == codes.NotFound || code == codes.Unimplemented {
-		return true, nil
-	}
-	return false, err
-}
-
-func (pv namingPV) finding(kind findings.Kind) findings.Finding {
-	claim := cache.Key(pv.claim.Namespace, pv.claim.Name)
-	return findings.Finding{Kind: kind, Handle: pv.handle, Bytes: pv.capacity, Object: pv.name, Claim: claim}
-}
-
-func isBeingDeleted(pv *corev1.PersistentVolume) bool {
-	hasLostClaim := pv.Status.Phase == corev1.VolumeReleased || pv.Status.Phase == corev1.VolumeFailed
-	return hasLostClaim && pv.Spec.PersistentVolumeReclaimPolicy == corev1.PersistentVolumeReclaimDelete
-}
-
-func cannotRead(what string, err error) error { return fmt.Errorf("cannot read %s: %w", what, err) }
-
-// maxRecordAge is how long an open record can keep a finding out of the report.
-const maxRecordAge = time.Hour
-
-// named is the volumes that the cluster names, as they were before a list began.
-type named struct {
-	volumes map[key]*namedVolume
-	// pvs counts the PVs among them, and incomparable those that no list can be searched for.
-	pvs, incomparable int
-	// creatingSince is when the oldest open record of the provisioner was opened, or zero.
-	creatingSince time.Time
-}
-
-type namedVolume struct {
-	pvs []namingPV
-	// nodeIDs has one entry for each attachment and each open record of the attacher. It is "" before the publish.
-	nodeIDs  []string
-	isListed bool
-}
-
-type namingPV struct {
-	name, handle string
-	claim        types.NamespacedName
-	capacity     int64
-	isLeaving    bool
-}
-
-func (v *namedVolume) isLeaving() bool {
-	return !slices.ContainsFunc(v.pvs, func(pv namingPV) bool { return !pv.isLeaving })
-}
-
-func (n *named) volume(id key) *namedVolume {
-	if n.volumes[id] == nil {
-		n.volumes[id] = &namedVolume{}
-	}
-	return n.volumes[id]
-}
-
-// readNamed reads the provisioner's journal before the PVs, since a record closes only once its PV exists.
-// The attacher's comes last, since its record outlives an attachment that vanishes.
-func (a *auditor) readNamed(ctx context.Context) (*named, error) {
-	n := &named{volumes: map[key]*namedVolume{}}
-	creating, err := a.creating.Records(ctx)
-	if err != nil {
-		return nil, cannotRead("the journal of the provisioner", err)
-	}
-	for _, record := range creating {
-		if time.Since(record.Opened) < maxRecordAge && (n.creatingSince.IsZero() || record.Opened.Before(n.creatingSince)) {
-			n.creatingSince = record.Opened
-		}
-	}
-	if err := a.addPVs(ctx, n); err != nil {
-		return nil, cannotRead("the PVs", err)
-	}
-	if err := a.addAttachments(ctx, n); err != nil {
-		return nil, cannotRead("the attachments", err)
-	}
-	publishing, err := a.publishing.Records(ctx)
-	if err != nil {
-		return nil, cannotRead("the journal of the attacher", err)
-	}
-	for _, record := range publishing {
-		var payload struct{ Handle, NodeID string }
-		if json.Unmarshal(record.Payload, &payload) != nil {
-			continue
-		}
-		if v := n.volume(a.keys.ofVolume(payload.Handle)); !slices.Contains(v.nodeIDs, payload.NodeID) {
-			v.nodeIDs = append(v.nodeIDs, payload.NodeID)
-		}
-	}
-	return n, nil
-}
-
-func (a *auditor) addPVs(ctx context.Context, n *named) error {
-	if err := a.cluster.Volumes.WaitCurrent(ctx, time.Now()); err != nil {
-		return err
-	}
-	for pv := range a.cluster.Volumes.All() {
-		handle := a.cluster.Scope.Handle(pv)
-		if _, comparable := place.ComparableHandle(a.driver.Name, handle); !comparable || handle == "" {
-			n.incomparable++
-			continue
-		}
-		naming := namingPV{name: pv.Name, handle: handle, capacity: pv.Spec.Capacity.Storage().Value(), isLeaving: isBeingDeleted(pv)}
-		if ref := pv.Spec.ClaimRef; ref != nil {
-			naming.claim = types.NamespacedName{Namespace: ref.Namespace, Name: ref.Name}
-		}
-		v := n.volume(a.keys.ofVolume(handle))
-		v.pvs = append(v.pvs, naming)
-		// The order must be the same in each pass.
-		slices.SortFunc(v.pvs, func(a, b namingPV) int { return strings.Compare(a.name, b.name) })
-		n.pvs++
+	for _, e := range p.roll.all {
+		e.state &= p.stateOf(p.named.volume(e.Handle))
 	}
 	return nil
 }
 
-func (a *auditor) addAttachments(ctx context.Context, n *named) error {
-	if err := a.cluster.Attachments.WaitCurrent(ctx, time.Now()); err != nil {
-		return err
+func (p *volumePass) lacksAll() bool {
+	return p.matched == 0 && len(p.roll.all) >= manyVolumes && !p.lists.OmitsDetached
+}
+
+func (p *volumePass) addNotes() {
+	if p.lacksAll() {
+		p.tally.note("the list has none of this cluster's %d volumes. Handles may be spelt in two ways, so what is not named may be in use",
+			len(p.roll.all))
 	}
-	for va := range a.cluster.Attachments.All() {
-		v := n.volume(a.keys.ofVolume(a.cluster.AttachmentHandle(va)))
-		v.nodeIDs = append(v.nodeIDs, va.Annotations[wellknown.AnnNodeID])
+	if p.machineDisks > 0 {
+		p.tally.note("%d attached volumes without a PV are left out, since machines run on such disks", p.machineDisks)
 	}
-	return nil
+	if p.unclear > 0 {
+		p.tally.note("%d volumes are published to more nodes than they have attachments, and the list's IDs do not tell which", p.unclear)
+	}
+}
+
+func (p *volumePass) question() question {
+	find := p.driver.FindVolume
+	switch {
+	case p.lists.ValidatesExistence:
+		find = p.driver.ValidateVolume
+	case !p.driver.Capabilities.GetVolume:
+		return nil
+	}
+	return func(ctx context.Context, handle string) (answer, error) {
+		err := find(ctx, handle)
+		return answerOf(err), err
+	}
 }

@@ -40,6 +40,8 @@ type Request struct {
 	AuditNamespace string
 	// Size is for a volume whose driver lists none.
 	Size resource.Quantity
+	// IsDistinct is the user's word that the volume is no PV's in another spelling.
+	IsDistinct bool
 }
 
 // Plan is the PV, and what to know before using it.
@@ -54,10 +56,7 @@ func Prepare(ctx context.Context, client kubernetes.Interface, req Request) (Pla
 	if err != nil {
 		return Plan{}, err
 	}
-	if err := checkUnnamed(ctx, client, class.Provisioner, req.Handle); err != nil {
-		return Plan{}, err
-	}
-	found, notes, err := lookUp(ctx, client, class.Provisioner, req)
+	found, notes, err := find(ctx, client, class.Provisioner, req)
 	if err != nil {
 		return Plan{}, err
 	}
@@ -80,16 +79,31 @@ func Prepare(ctx context.Context, client kubernetes.Interface, req Request) (Pla
 	return Plan{pv, append(notes, warnings(pv, found)...)}, nil
 }
 
-func checkUnnamed(ctx context.Context, client kubernetes.Interface, driver, handle string) error {
-	wanted, _ := place.ComparableHandle(driver, handle)
-	isIt := func(other string) bool {
-		other, _ = place.ComparableHandle(driver, other)
-		return other == wanted
-	}
+// find returns the finding and its report's notes, unless some object has that volume or may have it.
+func find(ctx context.Context, client kubernetes.Interface, driver string, req Request) (findings.Finding, []string, error) {
 	pvs, err := survey.AllVolumes(ctx, client)
-	if err != nil {
-		return err
+	if err == nil {
+		err = checkUnnamed(ctx, client, pvs, driver, req.Handle)
 	}
+	if err == nil && !req.IsDistinct {
+		err = checkLookAlikes(pvs, driver, req.Handle)
+	}
+	if err != nil {
+		return findings.Finding{}, nil, err
+	}
+	stored, err := reports.Read(ctx, client, req.AuditNamespace, driver)
+	if err != nil {
+		return findings.Finding{}, nil, err
+	}
+	found, notes, err := lookUp(stored, driver, req)
+	if err == nil && !req.IsDistinct {
+		err = checkAccountedFor(pvs, stored, driver, req.Handle)
+	}
+	return found, notes, err
+}
+
+func checkUnnamed(ctx context.Context, client kubernetes.Interface, pvs []corev1.PersistentVolume, driver, handle string) error {
+	isIt := func(other string) bool { return place.SameVolume(driver, handle, other) }
 	for i := range pvs {
 		if isIt(translate.Handle(&pvs[i], driver)) {
 			return fmt.Errorf("pv/%s already names %s", pvs[i].Name, handle)
@@ -107,11 +121,7 @@ func checkUnnamed(ctx context.Context, client kubernetes.Interface, driver, hand
 }
 
 // lookUp returns the finding, and its report's notes.
-func lookUp(ctx context.Context, client kubernetes.Interface, driver string, req Request) (findings.Finding, []string, error) {
-	stored, err := reports.Read(ctx, client, req.AuditNamespace, driver)
-	if err != nil {
-		return findings.Finding{}, nil, err
-	}
+func lookUp(stored []reports.Stored, driver string, req Request) (findings.Finding, []string, error) {
 	// Anyone can make a ConfigMap in a namespace of their own, and a PV's attributes tell a node what to mount.
 	if i := slices.IndexFunc(stored, func(s reports.Stored) bool { return s.Namespace != stored[0].Namespace }); i >= 0 {
 		return findings.Finding{}, nil, fmt.Errorf("both %s and %s have a report of %s; name Outrigger's namespace with --audit-namespace",

@@ -112,6 +112,7 @@
     - {group: "", resource: configmaps, verbs: [get, update], in: own, name: "outrigger.audit.driver-name", when: []}
     - {group: "", resource: configmaps, verbs: [get], in: own, name: "outrigger-driver-name", when: [journaled]}
     - {group: "", resource: configmaps, verbs: [get], in: own, name: "outrigger.attacher.driver-name", when: [journaled]}
+    - {group: "", resource: events, verbs: [list], in: cluster, name: "", when: []}
     - {group: "snapshot.storage.k8s.io", resource: volumesnapshotcontents, verbs: [list], in: cluster, name: "", when: []}
     - {group: "groupsnapshot.storage.k8s.io", resource: volumegroupsnapshotcontents, verbs: [list], in: cluster, name: "", when: []}
     - {group: "coordination.k8s.io", resource: leases, verbs: [get, create, update], in: leases, name: "", when: [elected]}

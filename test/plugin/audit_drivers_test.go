@@ -89,7 +89,7 @@ func unknownDrivers() map[string]playedDriver {
 		"another letter case":   {Setup: with(testdriver.ListsInUpperCase), leak: "leak", leakListedAs: "LEAK"},
 		"only attached volumes": {Setup: with(testdriver.ListsOnlyAttached), add: onlyDetached, leak: "leak"},
 		"hidden backups":        {Setup: with(testdriver.HidesBackups), add: addBackup, leak: "leak"},
-		"an endless token":      {Setup: harness.Setup{Capabilities: canListAll, Habits: testdriver.AlwaysGivesToken}, leak: "leak"},
+		"an endless token":      {Setup: with(testdriver.AlwaysGivesToken), leak: "leak"},
 	}
 }
 

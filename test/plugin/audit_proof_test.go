@@ -160,3 +160,47 @@ func TestWithoutAListTheReportKeepsWhatOutriggerGaveUpOrRetained(t *testing.T) {
 	s.run("audit", s.DriverName, "--ignore", name)
 	s.expectFound("RetainedVolume " + handleOf(pv))
 }
+
+func TestAListThatStartsToBreakHalfwayProvesNoLoss(t *testing.T) {
+	s := newAudited(t, harness.Setup{Capabilities: listsVolumes, PageSize: 1})
+	s.PV("first")
+	second := s.PV("second")
+	s.expectFound()
+	isLaterPage := func(c testdriver.Call) bool { return c.Request.(*csi.ListVolumesRequest).StartingToken != "" }
+	s.Driver.Inject(testdriver.Fault{Method: testdriver.List, Match: isLaterPage, Err: status.Error(codes.Aborted, "no such token")})
+	s.expectFound("Unlisted " + handleOf(second))
+}
+
+func TestTheReportHasAnUnhealthyVolumeUntilTheDriverSaysItHasRecovered(t *testing.T) {
+	for name, tc := range map[string]struct {
+		able testdriver.Capability
+		call testdriver.Method
+	}{
+		"a list of health": {listsVolumes | testdriver.CapListHealth | testdriver.CapGetHealth, testdriver.ListHealth},
+		"one at a time":    {listsVolumes | testdriver.CapGetHealth, testdriver.GetHealth},
+		"a condition":      {listsVolumes | testdriver.CapVolumeCondition, testdriver.List},
+	} {
+		t.Run(name, func(t *testing.T) {
+			s := newAudited(t, harness.Setup{Capabilities: tc.able})
+			s.PV("healthy")
+			handle := handleOf(s.PV("unlucky"))
+			s.Driver.SetHealth(handle, testdriver.Degraded("Rebuilding", "one replica\x1b[2J is left"))
+			s.expectFound("UnhealthyVolume " + handle)
+			s.says("audit "+s.DriverName, stuck, "calls unhealthy", "one replica", "is left")
+			s.expectAlerts()
+			s.ExpectNoWarnings()
+
+			failing := s.Driver.Inject(testdriver.Fault{Method: tc.call, Err: status.Error(codes.Internal, "the monitor is down")})
+			s.WaitHit(failing)
+			s.Driver.SetHealth(handle)
+			s.sidecar.Restart()
+			s.expectFound("UnhealthyVolume " + handle)
+			s.says("audit "+s.DriverName, stuck, "not up to date", "the monitor is down")
+			if tc.call != testdriver.List {
+				s.expectAlerts()
+			}
+			failing.Remove()
+			s.expectFound()
+		})
+	}
+}

@@ -18,7 +18,7 @@ import (
 var ErrEndlessList = errors.New("does not stop paging")
 
 // ErrUnmarkedEnd means that the driver refuses the same token each time. Some end every list so, but that cannot be told from a list
-// that always breaks there. The entries so far are good, and nothing follows from what they lack.
+// that always breaks there. The entries so far are good, and may not be all.
 var ErrUnmarkedEnd = errors.New("refuses its own last token")
 
 // maxWalks is how often a list is begun if the driver answers Aborted to its tokens.

@@ -43,6 +43,8 @@ type auditor struct {
 	report             findings.Report
 	extras             extras
 	volumes, snapshots memory
+	// marksEnd says that a list of volumes has ended as CSI asks, without a token.
+	marksEnd bool
 	// warned is when each missing volume's PV last got a Warning.
 	warned map[string]time.Time
 }
@@ -132,6 +134,8 @@ func (a *auditor) pass(ctx context.Context) (lookAgain bool) {
 		a.report.Snapshots = findings.Section{}
 	}
 	a.findLeftovers(ctx)
+	unhealthy, err := a.findUnhealthy(ctx)
+	a.extras.update(findings.UnhealthyVolume, unhealthy, err)
 	if ctx.Err() != nil {
 		return false
 	}

@@ -51,10 +51,12 @@ func (a *auditor) compareVolumes(ctx context.Context, t *tally) (err error) {
 		}
 	}
 	err = a.driver.EachVolume(ctx, a.pageSize, p.visit)
-	isWhole := err == nil
-	if !isWhole && !errors.Is(err, driver.ErrUnmarkedEnd) {
+	if err != nil && !errors.Is(err, driver.ErrUnmarkedEnd) {
 		return err
 	}
+	// A refused token is the end only from a driver that ends no list in another way.
+	a.marksEnd = a.marksEnd || err == nil
+	isWhole := err == nil || !a.marksEnd
 	p.pairLookAlikes()
 	if err := p.forgetChangedStates(ctx); err != nil {
 		return err

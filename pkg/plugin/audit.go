@@ -50,7 +50,8 @@ and 1 on an error or if the driver could not list its volumes. Unlisted and Reta
 		},
 	}
 	output.addTo(cmd)
-	cmd.Flags().StringArrayVar(&ignore, "ignore", nil, "Mark a handle as another cluster's or as dealt with, or with a * at its end all that start so")
+	cmd.Flags().StringArrayVar(&ignore, "ignore", nil,
+		"Mark a handle as another cluster's or as dealt with, or with a * at its end all that start so")
 	cmd.Flags().StringArrayVar(&unignore, "unignore", nil, "Take such a mark away. It shows after two passes")
 	return cmd
 }

@@ -88,7 +88,7 @@ func rowsOfDrivers() []row {
 			b.ForceDelete(pv) // as another provisioner would
 			return "status " + b.DriverName, then(b.pastes("another process"), func() { b.expireEvents(pv) })
 		}},
-		{step: "recoverBackend", code: "MissingInBackend", able: testdriver.CapList, play: func(b *bed) (string, func()) {
+		{step: "recoverBackend", code: "MissingInBackend", able: listsAndGets, play: func(b *bed) (string, func()) {
 			b.sidecar("--audit-interval=200ms")
 			c := b.Claim("data", b.Class("fast"))
 			pv := b.WaitBound(c)
@@ -109,6 +109,9 @@ func rowsOfDrivers() []row {
 		}},
 	}...)
 }
+
+// listsAndGets is a driver that can prove a loss.
+const listsAndGets = testdriver.CapList | testdriver.CapGetVolume
 
 func rowsOfJournals() []row {
 	return []row{

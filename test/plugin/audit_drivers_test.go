@@ -132,7 +132,8 @@ func addVSphereDisk(s healthyCluster) []string {
 
 func addAzureDisk(s healthyCluster) []string {
 	const disk = "/subscriptions/s/resourceGroups/g/providers/Microsoft.Compute/disks/old"
-	s.Driver.AddVolume(testdriver.Volume{ID: disk, Parameters: map[string]string{testdriver.ParamHabits: testdriver.MissingFromList.String()}})
+	unlisted := map[string]string{testdriver.ParamHabits: testdriver.MissingFromList.String()}
+	s.Driver.AddVolume(testdriver.Volume{ID: disk, Parameters: unlisted})
 	source := &corev1.AzureDiskVolumeSource{DiskName: "old", DataDiskURI: disk, Kind: new(corev1.AzureManagedDisk)}
 	s.WaitAttached(s.Attachment(s.inTreePV(corev1.PersistentVolumeSource{AzureDisk: source}), s.node))
 	return []string{disk}

@@ -53,7 +53,8 @@ func TestAMissingVolumeThatWasStoredWithoutProofStopsAlerting(t *testing.T) {
 	cm := &corev1.ConfigMap{ObjectMeta: s.Meta(wellknown.AuditName(s.DriverName, ""))}
 	s.WaitExists(cm)
 	s.sidecar.Kill()
-	stored := strings.NewReplacer("DRIVER", s.DriverName, "NOW", time.Now().UTC().Format(time.RFC3339), "HANDLE", handleOf(pv), "PV", pv.Name).
+	now := time.Now().UTC().Format(time.RFC3339)
+	stored := strings.NewReplacer("DRIVER", s.DriverName, "NOW", now, "HANDLE", handleOf(pv), "PV", pv.Name).
 		Replace(`{"driver":"DRIVER","tried":"NOW","volumes":{"compared":"NOW","totals":{"MissingVolume":{"count":1,"bytes":1}},
 			"findings":[{"kind":"MissingVolume","handle":"HANDLE","bytes":1,"firstSeen":"NOW","object":"PV"}]}}`)
 	s.Update(cm, func() { cm.Data["report.json"], cm.BinaryData = stored, nil })

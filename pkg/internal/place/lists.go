@@ -28,7 +28,7 @@ type Lists struct {
 	HasPublicSnapshots bool
 }
 
-// lists continues the table of drivers, and is never changed. Each comment names the repository on GitHub and the files that show the facts.
+// lists continues the table of drivers, and is never changed. Each comment names the repository on GitHub and the files with the facts.
 //
 // These need no row. ceph/ceph-csi (internal/rbd and internal/cephfs) and kubernetes-csi/csi-driver-nfs (pkg/nfs/controllerserver.go)
 // list nothing. democratic-csi/democratic-csi lists, and has ControllerGetVolume, in src/driver/controller-zfs and freenas/api.js, and

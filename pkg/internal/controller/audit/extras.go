@@ -21,7 +21,8 @@ type extra struct {
 // takeExtras moves them out of a stored report.
 func takeExtras(r *findings.Report) extras {
 	x := extras{}
-	for _, kind := range []findings.Kind{findings.UnhealthyVolume, findings.GivenUpVolume, findings.GivenUpSnapshot, findings.RetainedVolume} {
+	kinds := []findings.Kind{findings.UnhealthyVolume, findings.GivenUpVolume, findings.GivenUpSnapshot, findings.RetainedVolume}
+	for _, kind := range kinds {
 		s := sectionOf(r, kind)
 		isOther := func(f findings.Finding) bool { return f.Kind != kind }
 		x[kind] = extra{found: slices.DeleteFunc(slices.Clone(s.Findings), isOther)}

@@ -103,14 +103,16 @@ func (p *healthPass) inTurn() []string {
 	return append(first, rest...)
 }
 
-// askAbout fails only if no call is answered, so that one volume cannot hide the others.
+// askAbout goes on past one volume's error, so that it cannot hide the others.
 func (p *healthPass) askAbout(ctx context.Context, handles []string) (failure error) {
 	for _, handle := range handles[:min(len(handles), maxChecks)] {
 		health, err := p.driver.HealthOf(ctx, handle, nil)
-		switch {
+		switch code := driver.CodeOf(err); {
 		case err == nil:
 			p.note(handle, health)
-		case driver.CodeOf(err) != codes.NotFound:
+		case code == codes.DeadlineExceeded:
+			return err // more such calls would hold up the rest of the audit
+		case code != codes.NotFound:
 			failure = err
 		}
 	}

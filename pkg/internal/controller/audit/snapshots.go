@@ -126,7 +126,8 @@ func (p *snapshotPass) ask(ctx context.Context, handle string) (answer, error) {
 // readContents reads the groups first, since their members get contents of their own later. A missing CRD has no objects.
 func (a *auditor) readContents(ctx context.Context) (*contents, error) {
 	c := &contents{
-		scope: a.cluster.Scope, named: map[string]bool{}, taking: map[string]bool{}, sources: map[string]bool{}, expected: map[string]*expected{},
+		scope: a.cluster.Scope, expected: map[string]*expected{},
+		named: map[string]bool{}, taking: map[string]bool{}, sources: map[string]bool{},
 	}
 	for _, version := range cluster.GroupSnapshotVersions() {
 		groups := cluster.Custom{API: groupv1.GroupName + "/" + version, Resource: "volumegroupsnapshotcontents"}

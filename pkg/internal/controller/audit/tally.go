@@ -18,7 +18,7 @@ import (
 
 // This file makes no request of its own.
 
-// The limits of a section's stored findings with its sightings, and of one among them. Two sections and the ignore list fit into a ConfigMap.
+// The limits of a stored section with its sightings, and of one finding. Two sections and the ignore list fit into a ConfigMap.
 const (
 	maxFindings     = 1000
 	maxSectionBytes = 400 << 10

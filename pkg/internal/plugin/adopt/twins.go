@@ -15,8 +15,8 @@ import (
 // A twin is a volume that the list has under one handle and a PV under another. To delete either erases both.
 
 func twinError(pv *corev1.PersistentVolume, handle, why string) error {
-	return fmt.Errorf("%s may be the volume of pv/%s in another spelling, because %s. Deleting a second PV for it would erase that one's data. "+
-		"If the backend shows that no PV uses it, pass --distinct", handle, pv.Name, why)
+	return fmt.Errorf("%s may be the volume of pv/%s in another spelling, because %s. "+
+		"Deleting a second PV for it would erase that one's data. If the backend shows that no PV uses it, pass --distinct", handle, pv.Name, why)
 }
 
 // checkLookAlikes needs no report.

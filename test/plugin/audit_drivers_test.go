@@ -54,7 +54,7 @@ func realDrivers() map[string]playedDriver {
 		},
 		"vSphere": {
 			Setup: named("csi.vsphere.vmware.com", listsBoth, testdriver.ListsOnlyAttached|testdriver.ListsFirstNode),
-			add:   addVSphereDisk, leak: "leak",
+			add:   addVSphereDisk, leak: "leak", then: checkVSphereUUID,
 		},
 		"Azure Disk": {
 			Setup: named("disk.csi.azure.com", listsBoth, testdriver.ListsInUpperCase|testdriver.AlwaysGivesToken),
@@ -122,12 +122,26 @@ func checkGCEZones(s healthyCluster) {
 	s.Driver.Drop(second)
 }
 
+const vSphereDisk = "[ds] kubevols/old.vmdk"
+
 func addVSphereDisk(s healthyCluster) []string {
-	const disk = "[ds] kubevols/old.vmdk"
-	s.Driver.AddVolume(testdriver.Volume{ID: disk})
-	pv := s.inTreePV(corev1.PersistentVolumeSource{VsphereVolume: &corev1.VsphereVirtualDiskVolumeSource{VolumePath: disk}})
+	s.Driver.AddVolume(testdriver.Volume{ID: vSphereDisk})
+	pv := s.inTreePV(corev1.PersistentVolumeSource{VsphereVolume: &corev1.VsphereVirtualDiskVolumeSource{VolumePath: vSphereDisk}})
 	s.WaitAttached(s.Attachment(pv, s.node))
 	return []string{handleOf(s.detached)}
+}
+
+// checkVSphereUUID lists the in-tree disk by its UUID, beside a leak on the same node. Nothing tells which is which.
+func checkVSphereUUID(s healthyCluster) {
+	s.sidecar.Kill()
+	s.Driver.Drop(vSphereDisk)
+	for _, id := range []string{"uuid-1", "uuid-2"} {
+		s.Driver.AddVolume(testdriver.Volume{ID: id, Bytes: 1 << 30, Published: publishedTo(harness.NodeID(s.node))})
+	}
+	s.sidecar.Start()
+	s.expectFound("UnnamedVolume uuid-2", "Unlisted "+handleOf(s.detached))
+	s.Must(s.adopt("uuid-2").check(failed, "pv/"+s.Name("in-tree")))
+	s.Driver.Drop("uuid-2")
 }
 
 func addAzureDisk(s healthyCluster) []string {

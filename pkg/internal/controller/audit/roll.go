@@ -174,10 +174,11 @@ func (r *roll) judge(ctx context.Context, ask question, isWhole bool) {
 func (e *expected) sightingAfter(before findings.Sighting) findings.Sighting {
 	now := findings.Sighting{ListedWhile: before.ListedWhile, ByOwnHandle: before.ByOwnHandle}
 	if e.listedAs == "" {
-		now.AbsentWhile, now.IsAccountedFor = e.state, e.isNeverListed
+		now.AbsentWhile, now.IsAccountedFor = e.state, e.isNeverListed && !e.mayHaveAnyHandle
 		return now
 	}
-	now.IsAccountedFor, now.ByOwnHandle = true, before.ByOwnHandle || !e.isTwin
+	isGuess := e.isTwin && e.mayHaveAnyHandle
+	now.IsAccountedFor, now.ByOwnHandle = !isGuess, before.ByOwnHandle || !e.isTwin
 	if !e.mayHaveAnyHandle {
 		now.ListedWhile |= e.state
 	}

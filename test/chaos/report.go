@@ -17,7 +17,7 @@ const (
 	unsafe    = "unsafe"    // a second publish of a single-node volume, a delete of a published one, or a false status
 	exited    = "exited"    // a sidecar that ended or panicked by itself
 	hoarded   = "hoarded"   // something that was retained or given up without a reason
-	misjudged = "misjudged" // a false finding of the audit, or one that it lacks
+	misjudged = "misjudged" // a false finding of the audit or of health, or one that it lacks
 )
 
 // report is what a run did and found.

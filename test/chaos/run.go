@@ -102,7 +102,9 @@ func run(t harness.T, c *harness.Cluster, cfg config) *report {
 	}
 	start := time.Now()
 	faults := w.injectFaults()
+	endHealth := w.disturbHealth()
 	w.drive(t.Context())
+	endHealth()
 	for what, fault := range faults {
 		w.report.add(what, fault.Hits())
 	}
@@ -115,7 +117,7 @@ func run(t harness.T, c *harness.Cluster, cfg config) *report {
 func setUp(t harness.T, c *harness.Cluster, cfg config) *world {
 	capabilities := testdriver.CapPublish | testdriver.CapList | testdriver.CapTopology | testdriver.CapClone |
 		testdriver.CapExpand | testdriver.CapModify | testdriver.CapSnapshot | testdriver.CapListSnapshots | testdriver.CapGetVolume
-	s := c.Scenario(t, harness.Setup{Quiet: true, Capabilities: capabilities})
+	s := c.Scenario(t, harness.Setup{Quiet: true, Capabilities: capabilities | healthCapabilities(cfg)})
 	w := &world{
 		config: cfg, s: s, report: &report{seed: cfg.seed, counts: map[string]int{}, problems: map[string][]string{}},
 		noHabit: habit{name: "none"}.create(s), changing: s.Class("changing", harness.Param(paramEdition, "0")),
@@ -134,13 +136,14 @@ func setUp(t harness.T, c *harness.Cluster, cfg config) *world {
 		"--extra-create-metadata", "--journal=" + cfg.journal, "--reconcile-sync=" + reconcileSync.String(), "--worker-threads=50",
 		"--retry-interval-start=100ms", "--retry-interval-max=2s", "--cloning-protection-threads=10",
 		"--timeout=" + w.timeout().String(), "--late-call-wait=" + w.timeout().String(),
+		"--list-volumes-interval=" + (cfg.lease / 8).String(),
 		"--leader-election", "--leader-election-lease-duration=" + cfg.lease.String(),
 		"--leader-election-renew-deadline=" + (cfg.lease * 3 / 4).String(), "--leader-election-retry-period=" + (cfg.lease / 8).String(),
 	}
 	rights := ownRBAC()
 	if cfg.upstreamRBAC {
 		rights = upstreamRBAC()
-		args = append(args, "--controllers=provisioner,attacher,resizer,snapshotter")
+		args = append(args, "--controllers=provisioner,attacher,resizer,snapshotter,healthmonitor")
 	} else {
 		args = append(args, "--controllers=all", "--audit-interval="+cfg.lease.String())
 	}

@@ -133,6 +133,25 @@ func TestADriverThatCannotPageIsAskedForAllAtOnce(t *testing.T) {
 	})
 }
 
+func TestAListThatEndsAfterOneFullPageIsAskedForAllAtOnce(t *testing.T) {
+	inWorld(t, listsCondition, pageSize+1, func(w *world) {
+		w.backend["v99"], w.sendsOnePage = []driver.Problem{degraded}, true
+		w.lead()
+		w.expectEvents("v99 Warning")
+	})
+}
+
+func TestAnEntryInAnotherSpellingCountsOnlyIfTheVolumeItselfIsUnhealthy(t *testing.T) {
+	inWorld(t, listsHealth, 2, func(w *world) {
+		w.set("V0", degraded)
+		w.set("V1", degraded)
+		w.set("v1", degraded)
+		w.unlisted["v1"] = true
+		w.lead()
+		w.expectEvents("v1 Warning")
+	})
+}
+
 func TestOnlyOtherProblemsAreNewsAndOtherWordsAreNot(t *testing.T) {
 	inWorld(t, listsHealth, 1, func(w *world) {
 		w.set("v0", degraded)

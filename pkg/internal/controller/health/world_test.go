@@ -26,7 +26,8 @@ import (
 )
 
 const (
-	driverName = "csi.example.com"
+	// driverName is that of a driver which ignores the case of a handle.
+	driverName = "disk.csi.azure.com"
 	interval   = time.Minute
 )
 
@@ -50,6 +51,8 @@ type world struct {
 	gauges *metrics
 	// marks says that the leader may write the status of PVs and claims.
 	marks bool
+	// sendsOnePage makes a list end after a page, with no token.
+	sendsOnePage bool
 
 	mu       sync.Mutex
 	backend  map[string][]driver.Problem
@@ -114,7 +117,11 @@ func (w *world) EachHealth(_ context.Context, size int32, visit func(string, dri
 	if w.failure != nil {
 		return w.failure
 	}
-	for _, handle := range slices.Sorted(maps.Keys(w.backend)) {
+	handles := slices.Sorted(maps.Keys(w.backend))
+	if size > 0 && w.sendsOnePage {
+		handles = handles[:size]
+	}
+	for _, handle := range handles {
 		if isLeftOut := w.unlisted[handle] || w.able.ListHealth && len(w.backend[handle]) == 0; !isLeftOut {
 			visit(handle, driver.Health{Known: true, Problems: w.backend[handle]})
 		}

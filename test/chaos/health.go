@@ -10,6 +10,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/csi-outrigger/outrigger/pkg/wellknown"
 	"github.com/csi-outrigger/outrigger/test/internal/testdriver"
@@ -57,10 +58,9 @@ func (w *world) disturbHealth() (end func()) {
 		changing.Wait()
 		w.judgeHealth(patients)
 		for _, p := range patients {
-			w.s.Delete(p.claim, p.pv)
-		}
-		for _, p := range patients {
-			w.s.WaitGone(p.pv)
+			w.s.Delete(p.claim)
+			// The binder may need until its next resync to release it.
+			w.s.ForceDelete(p.pv)
 			w.s.Driver.Drop(p.pv.Spec.CSI.VolumeHandle)
 		}
 	}
@@ -93,41 +93,43 @@ func (w *world) isDegraded(handle string) bool {
 // judgeHealth waits for the metric and the patients' events to agree with the ledger.
 func (w *world) judgeHealth(patients []patient) {
 	var wrong []string
+	var events []corev1.Event
 	began := time.Now()
 	w.s.Until("the verdict on health", func() bool {
-		wrong = w.healthDifferences(patients)
-		return len(wrong) == 0 || time.Since(began) > 10*w.lease
+		// A list of events is slow, so it waits for the metric.
+		if wrong = w.checkHealthMetric(patients); len(wrong) == 0 {
+			events = w.healthEvents()
+			wrong = w.checkHealthEvents(patients, events)
+		}
+		return len(wrong) == 0 || time.Since(began) > 15*w.lease
 	})
 	for _, text := range wrong {
 		w.report.problem(misjudged, "%s", text)
 	}
-	for _, e := range w.s.Warnings() {
-		if e.Reason != wellknown.ReasonVolumeAbnormal {
-			continue
+	for _, e := range events {
+		if e.Type == corev1.EventTypeWarning {
+			w.report.add(countHealthWarnings, 1)
 		}
-		w.report.add(countHealthWarnings, 1)
 		if !slices.ContainsFunc(patients, func(p patient) bool { return p.claim.UID == e.InvolvedObject.UID }) {
-			w.report.problem(misjudged, "the healthy claim %s was warned: %s", e.InvolvedObject.Name, e.Message)
+			w.report.problem(misjudged, "the healthy claim %s was told: %s", e.InvolvedObject.Name, e.Message)
 		}
 	}
 }
 
-func (w *world) healthDifferences(patients []patient) (wrong []string) {
+func (w *world) healthEvents() (events []corev1.Event) {
+	for _, reason := range []string{wellknown.ReasonVolumeAbnormal, wellknown.ReasonVolumeNormal} {
+		list, err := w.s.Client.CoreV1().Events(w.s.Namespace).List(w.s.Ctx, metav1.ListOptions{FieldSelector: "reason=" + reason})
+		w.s.Must(err)
+		events = append(events, list.Items...)
+	}
+	return events
+}
+
+func (w *world) checkHealthMetric(patients []patient) (wrong []string) {
 	var degraded, counted float64
 	for _, p := range patients {
-		var latest corev1.Event
-		for _, e := range w.s.Events(p.claim) {
-			isOfHealth := e.Reason == wellknown.ReasonVolumeAbnormal || e.Reason == wellknown.ReasonVolumeNormal
-			if isOfHealth && !e.LastTimestamp.Before(&latest.LastTimestamp) {
-				latest = e
-			}
-		}
-		isDegraded := w.isDegraded(p.pv.Spec.CSI.VolumeHandle)
-		if isDegraded {
+		if w.isDegraded(p.pv.Spec.CSI.VolumeHandle) {
 			degraded++
-		}
-		if isWarned := latest.Reason == wellknown.ReasonVolumeAbnormal; isWarned != isDegraded {
-			wrong = append(wrong, fmt.Sprintf("%s is degraded: %t, and its latest event is %q", p.claim.Name, isDegraded, latest.Reason))
 		}
 	}
 	for _, r := range w.replicas {
@@ -135,7 +137,23 @@ func (w *world) healthDifferences(patients []patient) (wrong []string) {
 		counted += count
 	}
 	if counted != degraded {
-		wrong = append(wrong, fmt.Sprintf("%v volumes are degraded, and the metric has %v", degraded, counted))
+		return []string{fmt.Sprintf("%v volumes are degraded, and the metric has %v", degraded, counted)}
+	}
+	return nil
+}
+
+func (w *world) checkHealthEvents(patients []patient, events []corev1.Event) (wrong []string) {
+	for _, p := range patients {
+		var latest corev1.Event
+		for _, e := range events {
+			if e.InvolvedObject.UID == p.claim.UID && latest.LastTimestamp.Before(&e.LastTimestamp) {
+				latest = e
+			}
+		}
+		isDegraded, isWarned := w.isDegraded(p.pv.Spec.CSI.VolumeHandle), latest.Type == corev1.EventTypeWarning
+		if isWarned != isDegraded {
+			wrong = append(wrong, fmt.Sprintf("%s is degraded: %t, and its latest event is %q", p.claim.Name, isDegraded, latest.Reason))
+		}
 	}
 	return wrong
 }

@@ -28,7 +28,7 @@ func defaultImage(version string) string {
 	return registry + "/outrigger:" + cmp.Or(releaseVersion.FindString(version), "latest")
 }
 
-const sidecarChoices = "all, or any of provisioner, attacher, resizer, snapshotter, healthmonitor and livenessprobe (default: the first two)"
+const sidecarChoices = "all, or any of provisioner, attacher, resizer, snapshotter, healthmonitor, livenessprobe (default: the first two)"
 
 // migration is one run of migrate.
 type migration struct {

@@ -171,7 +171,8 @@ func TestTheAuditBringsHealthAlongAndNothingElseDoes(t *testing.T) {
 	for _, args := range [][]string{{"--controllers=all"}, {"--audit-interval=100ms", "--check-health=false"}} {
 		sidecar := s.NewSidecar(harness.SidecarOptions{Account: account, Args: args}).Start()
 		s.PassMarkers()
-		if ready := sidecar.WaitLog(`"Ready"`); strings.Contains(ready, wellknown.RoleHealthMonitor) || s.Driver.Count(testdriver.ListHealth) > 0 {
+		ready := sidecar.WaitLog(`"Ready"`)
+		if strings.Contains(ready, wellknown.RoleHealthMonitor) || s.Driver.Count(testdriver.ListHealth) > 0 {
 			t.Errorf("with %q it checks health: %s", args, ready)
 		}
 		sidecar.Terminate()

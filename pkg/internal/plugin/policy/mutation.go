@@ -47,7 +47,8 @@ func variables(chosen []string, image standIns) []admissionv1.Variable {
 		programs = append(programs, fmt.Sprintf("%q: %q", name, "/"+role.Program(name)))
 	}
 	anyRole := strings.Join(roles.All().Names(role.HasUpstream), "|")
-	upstream := fmt.Sprintf(upstreamsContainers, strconv.Quote(sidecars.NamePattern()), strconv.Quote(anyRole+"|liveness-?probe|health-monitor"))
+	anyName := anyRole + "|liveness-?probe|health-monitor"
+	upstream := fmt.Sprintf(upstreamsContainers, strconv.Quote(sidecars.NamePattern()), strconv.Quote(anyName))
 	return []admissionv1.Variable{
 		{Name: "images", Expression: "{\n" + strings.Join(images, ",\n") + "\n}"},
 		{Name: "programs", Expression: "{" + strings.Join(programs, ", ") + "}"},

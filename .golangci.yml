@@ -76,6 +76,7 @@ linters:
           allow:
             - github.com/csi-outrigger/outrigger/pkg/internal/controller/provision/
             - github.com/csi-outrigger/outrigger/pkg/internal/controller/attach/
+            - github.com/csi-outrigger/outrigger/pkg/internal/controller/resize/
           deny:
             - {pkg: github.com/csi-outrigger/outrigger/pkg/internal/controller, desc: "roles never import each other"}
             - {pkg: github.com/csi-outrigger/outrigger/pkg/internal/roles, desc: "imports run downwards"}
@@ -90,6 +91,11 @@ linters:
           files: ["$all", "!**/controller/attach/**"]
           deny:
             - {pkg: github.com/csi-outrigger/outrigger/pkg/internal/controller/attach/, desc: "they are its own"}
+        4-parts-of-the-resizer:
+          list-mode: lax
+          files: ["$all", "!**/controller/resize/**"]
+          deny:
+            - {pkg: github.com/csi-outrigger/outrigger/pkg/internal/controller/resize/, desc: "they are its own"}
         4-the-provisioner-library:
           list-mode: lax
           files: ["$all", "!**/controller/provision/library/**"]

@@ -55,6 +55,7 @@ const (
 	ClassZones           = Prefix + "zones"
 	ClassZoneKey         = Prefix + "zone-key"
 	ClassParamPrefix     = Prefix + "param."
+	ClassMutablePrefix   = Prefix + "mutable."
 	ClassPVLabels        = Prefix + "pv-labels"
 	ClassPVAnnotations   = Prefix + "pv-annotations"
 	ClassDeleteAfter     = Prefix + "delete-after"

@@ -20,8 +20,20 @@ const (
 	tier      = "gold"
 )
 
-// resize may grow the claim, change its attributes class, or do both in one edit. It does not always wait for the result.
+// resize gives the resizer its work, all at once.
 func (l *life) resize() error {
+	awaitLabel, err := l.relabel()
+	if err != nil {
+		return err
+	}
+	if err := l.growOrChange(); err != nil {
+		return err
+	}
+	return awaitLabel()
+}
+
+// growOrChange may grow the claim, change its attributes class, or do both in one edit. It does not always wait for the result.
+func (l *life) growOrChange() error {
 	grows, changes, waits := l.chance(0.12), l.chance(0.08), l.chance(0.7)
 	changes = changes && harness.HasAttributesClasses()
 	if !grows && !changes {

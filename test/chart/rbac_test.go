@@ -37,7 +37,7 @@ func defaultGrants() []string {
 		"get,list,watch,update persistentvolumeclaims", "list,watch storageclasses",
 		"get,list,watch,patch volumeattachments", "patch volumeattachments/status",
 		"get,list,watch nodes", "get,list,watch csinodes", "create,patch,list events",
-		"get secrets", "get namespaces", "get volumeattributesclasses", "get,list,update volumesnapshots", "get volumesnapshotcontents",
+		"get secrets", "get,list,watch namespaces", "get volumeattributesclasses", "get,list,update volumesnapshots", "get volumesnapshotcontents",
 		"get,list,watch,create,update leases in storage",
 		"create configmaps in storage", "get,update configmaps/outrigger-csi.example.com in storage",
 		"get,update configmaps/outrigger.attacher.csi.example.com in storage",
@@ -62,7 +62,7 @@ func TestPermissionsFollowTheFeatures(t *testing.T) {
 	groups := []string{
 		"get,list,watch,patch volumegroupsnapshotcontents", "patch volumegroupsnapshotcontents/status", "get volumegroupsnapshotclasses",
 	}
-	resizerOnly := []string{"patch persistentvolumeclaims/status"}
+	resizerOnly := []string{"patch persistentvolumeclaims/status", "list,watch namespaces"}
 	recyclerIn := func(namespace string) []string {
 		return []string{
 			"get,list,watch,create,delete pods in " + namespace,
@@ -81,13 +81,13 @@ func TestPermissionsFollowTheFeatures(t *testing.T) {
 			lost:   append([]string{"get,list,watch nodes", "list,watch csinodes"}, attacherOnly...),
 		},
 		{values: "provisioner: {enabled: false}", lost: []string{
-			"create,delete persistentvolumes", "update persistentvolumeclaims", "list,watch storageclasses",
+			"create,delete persistentvolumes", "update persistentvolumeclaims",
 			"list events", "get namespaces", "list,update volumesnapshots", journal,
 		}},
 		{
 			values: "provisioner: {snapshots: false, volumeAttributesClasses: false, namespaceTokens: false, crossNamespaceSources: true}",
 			gained: []string{"list referencegrants"},
-			lost:   []string{"list,update volumesnapshots", "get namespaces"},
+			lost:   []string{"list,update volumesnapshots", "get,list,watch namespaces"},
 		},
 		{
 			values: "{provisioner: {snapshots: false, volumeAttributesClasses: false}, resizer: {enabled: false}, snapshotter: {enabled: false}}",

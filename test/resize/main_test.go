@@ -34,6 +34,7 @@ type bed struct {
 	*harness.Scenario
 	sidecar *harness.Sidecar
 	api     *proxy.Proxy
+	account string
 	class   *storagev1.StorageClass
 	claim   *corev1.PersistentVolumeClaim
 	pv      *corev1.PersistentVolume
@@ -45,7 +46,8 @@ func newBed(t *testing.T, able testdriver.Capability, flags ...string) *bed {
 	rights := harness.OutriggerRBAC("resizer").With(
 		harness.Rule("", "secrets", "get"), harness.Rule(storagev1.GroupName, "volumeattributesclasses", "get"))
 	args := slices.Concat([]string{"--controllers=provisioner,attacher,resizer", "--retry-interval-start=100ms"}, flags)
-	b.sidecar = b.NewSidecar(harness.SidecarOptions{Args: args, Proxy: b.api, Account: b.Account(rights)}).Start()
+	b.account = b.Account(rights)
+	b.sidecar = b.NewSidecar(harness.SidecarOptions{Args: args, Proxy: b.api, Account: b.account}).Start()
 	b.class = b.Class("fast", harness.Expandable)
 	b.claim = b.Claim("data", b.class)
 	b.pv = b.WaitBound(b.claim)

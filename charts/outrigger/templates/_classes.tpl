@@ -20,7 +20,7 @@ Each gives what is wrong, or nothing. test/chart/testdata/class-keys.yaml keeps 
   {{- if hasPrefix $prefix $key -}}
     {{- $name := trimPrefix $prefix $key -}}
     {{- $mistake := printf "unknown key; a %s has %s" $kind (join ", " $known) -}}
-    {{- if has (regexReplaceAll `^param\..*` $name "param.NAME") $known -}}
+    {{- if has (regexReplaceAll `^(param|mutable)\..*` $name "${1}.NAME") $known -}}
       {{- $mistake = include "outrigger.keyMistake" (list $name $value) -}}
     {{- end -}}
     {{- with $mistake -}}
@@ -68,9 +68,9 @@ Each gives what is wrong, or nothing. test/chart/testdata/class-keys.yaml keeps 
   {{- if not (regexMatch `^(([^\s,*]+\*?|\*)(\s*,\s*([^\s,*]+\*?|\*))*)?$` $value) -}}
     {{- quote $value }} is not a comma list of keys, each of which may end in *
   {{- end -}}
-{{- else if eq $name "param." -}}
+{{- else if has $name (list "param." "mutable.") -}}
   the parameter has no name
-{{- else if regexMatch `^param\.(csi\.storage\.k8s\.io|csi-outrigger\.io)/` $name -}}
+{{- else if regexMatch `^(param|mutable)\.(csi\.storage\.k8s\.io|csi-outrigger\.io)/` $name -}}
   a template cannot set csi.storage.k8s.io/ or csi-outrigger.io/ keys
 {{- else -}}
   {{- include "outrigger.templateMistake" $value -}}

@@ -61,6 +61,7 @@ journal: {{ and $journals (ne .Values.journal.mode "off") }}
 perNode: {{ $perNode }}
 notOnNode: {{ not $perNode }}
 driverPublishes: true
+driverModifies: true
 elected: {{ and .Values.leaderElection.enabled (not $perNode) }}
 journaled: {{ ne .Values.journal.mode "off" }}
 ownerLevel: {{ $ownerLevel }}

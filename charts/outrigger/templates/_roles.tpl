@@ -63,6 +63,8 @@
     - {group: "", resource: persistentvolumeclaims/status, verbs: [patch], in: cluster, name: "", when: []}
     - {group: "storage.k8s.io", resource: volumeattachments, verbs: [list, watch], in: cluster, name: "", when: [driverPublishes]}
     - {group: "storage.k8s.io", resource: volumeattributesclasses, verbs: [get], in: cluster, name: "", when: []}
+    - {group: "storage.k8s.io", resource: storageclasses, verbs: [list, watch], in: cluster, name: "", when: [driverModifies]}
+    - {group: "", resource: namespaces, verbs: [list, watch], in: cluster, name: "", when: [provisioner.namespaceTokens]}
     - {group: "", resource: secrets, verbs: [get], in: secrets, name: "", when: [rbac.secrets.enabled]}
     - {group: "coordination.k8s.io", resource: leases, verbs: [get, create, update], in: leases, name: "", when: [elected]}
     - {group: "coordination.k8s.io", resource: leases, verbs: [list, watch], in: leases, name: "", when: [elected]}

@@ -41,7 +41,7 @@
   {{- end -}}
 {{- end -}}
 {{- $mistakes := "" -}}
-{{- $keys := list "delete-after" "param.NAME" "place-with-source" "provisioning" "pv-annotations" "pv-labels" "recover" "trash-limit" "zone-key" "zones" -}}
+{{- $keys := list "delete-after" "mutable.NAME" "param.NAME" "place-with-source" "provisioning" "pv-annotations" "pv-labels" "recover" "trash-limit" "zone-key" "zones" -}}
 {{- range $v.storageClasses -}}
   {{- $mistakes = print $mistakes (include "outrigger.classMistakes" (list "StorageClass" . $keys)) -}}
 {{- end -}}

@@ -32,7 +32,7 @@ func (r Request) CSI(secrets map[string]string) (*csi.CreateVolumeRequest, error
 		CapacityRange:             &csi.CapacityRange{RequiredBytes: r.Bytes},
 		VolumeCapabilities:        capabilities,
 		Parameters:                r.parameters(),
-		MutableParameters:         r.MutableParameters,
+		MutableParameters:         r.mutable(),
 		Secrets:                   secrets,
 		AccessibilityRequirements: topology.Requirement{Segments: r.Segments, First: r.FirstSegment}.CSI(),
 	}

@@ -13,6 +13,7 @@ import (
 	storagev1 "k8s.io/api/storage/v1"
 	"k8s.io/utils/ptr"
 
+	"github.com/csi-outrigger/outrigger/pkg/internal/place"
 	"github.com/csi-outrigger/outrigger/pkg/internal/topology"
 	"github.com/csi-outrigger/outrigger/pkg/wellknown"
 )
@@ -69,6 +70,8 @@ type Request struct {
 	Source            *Source            `json:"source,omitempty"`
 	Segments          []topology.Segment `json:"segments,omitempty"`
 	FirstSegment      int                `json:"firstSegment,omitempty"`
+	// ClaimMutable has the values of the class's mutable keys. MutableParameters, which are the attributes class's, go on top of them.
+	ClaimMutable map[string]string `json:"claimMutable,omitempty"`
 }
 
 // Source is a snapshot or a claim to fill a volume from.
@@ -88,8 +91,8 @@ const (
 
 // Settings are the flags and capabilities that shape a VolumeIntent.
 type Settings struct {
-	DefaultFSType                        string
-	ExtraMetadata, ReadOnly, MultiWriter bool
+	DefaultFSType                                string
+	ExtraMetadata, ReadOnly, MultiWriter, Modify bool
 }
 
 // Input is what a VolumeIntent is made from.
@@ -164,7 +167,10 @@ func (v *VolumeIntent) readClass(settings Settings, in Input) error {
 	if settings.ExtraMetadata {
 		v.ClaimParameters = ClaimMetadata(in.Claim, in.Name)
 	}
-	return v.renderTemplates(in)
+	if err := v.renderTemplates(in); err != nil {
+		return err
+	}
+	return v.renderMutable(settings, in)
 }
 
 func (v *VolumeIntent) readParameters(parameters map[string]string) error {
@@ -197,7 +203,7 @@ func (v *VolumeIntent) renderTemplates(in Input) error {
 		return nil
 	}
 	for _, name := range slices.Sorted(maps.Keys(in.Policy.Params)) {
-		value, err := in.Policy.Params[name].Render(in.Lookup)
+		value, err := in.Render(name, in.Policy.Params[name])
 		if err != nil {
 			return fmt.Errorf("%s%s: %w", wellknown.ClassParamPrefix, name, err)
 		}
@@ -208,6 +214,14 @@ func (v *VolumeIntent) renderTemplates(in Input) error {
 			maxMapSize)
 	}
 	return nil
+}
+
+// Render fills in the template for one of the driver's parameters. What it reads stays text, also to a driver that expands that parameter.
+func (in Input) Render(parameter string, template Template) (string, error) {
+	return template.Render(func(token Token) (string, bool) {
+		value, found := in.Lookup(token)
+		return place.Quote(parameter, value), found
+	})
 }
 
 // Lookup returns the value of a token.

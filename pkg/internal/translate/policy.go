@@ -23,8 +23,8 @@ import (
 type Policy struct {
 	Zones   []string
 	ZoneKey string
-	// Params are templates by the driver's parameter name.
-	Params                  map[string]Template
+	// Params and Mutable are templates by the driver's parameter name.
+	Params, Mutable         map[string]Template
 	PVLabels, PVAnnotations []string
 	// DeleteAfter is as the class spells it.
 	DeleteAfter string
@@ -71,7 +71,7 @@ func Paused(class *storagev1.StorageClass) bool {
 
 // ParsePolicy reads and checks a class's own keys.
 func ParsePolicy(class *storagev1.StorageClass) (Policy, error) {
-	p := Policy{Params: map[string]Template{}}
+	p := Policy{Params: map[string]Template{}, Mutable: map[string]Template{}}
 	keys := policyKeys(class)
 	for _, key := range slices.Sorted(maps.Keys(keys)) {
 		if err := p.set(key, keys[key]); err != nil {
@@ -144,19 +144,32 @@ func (p *Policy) set(key, value string) (err error) {
 	case wellknown.ClassPlaceWithSource:
 		p.PlaceWithSource, err = parseSwitch(value)
 	default:
-		name, isParam := strings.CutPrefix(key, wellknown.ClassParamPrefix)
-		switch {
-		case !isParam:
-			err = fmt.Errorf("unknown key; did you mean %s?", nearestKey(key))
-		case name == "":
-			err = errors.New("the parameter has no name")
-		case strings.HasPrefix(name, csiPrefix) || strings.HasPrefix(name, wellknown.Prefix):
-			err = fmt.Errorf("a template cannot set %s or %s keys", csiPrefix, wellknown.Prefix)
-		default:
-			p.Params[name], err = ParseTemplate(value)
-		}
+		err = p.setTemplate(key, value)
 	}
 	return err
+}
+
+func (p *Policy) setTemplate(key, text string) (err error) {
+	if name, isParam := strings.CutPrefix(key, wellknown.ClassParamPrefix); isParam {
+		p.Params[name], err = ParseParameter(name, text)
+		return err
+	}
+	if name, isMutable := strings.CutPrefix(key, wellknown.ClassMutablePrefix); isMutable {
+		p.Mutable[name], err = ParseParameter(name, text)
+		return err
+	}
+	return fmt.Errorf("unknown key; did you mean %s?", nearestKey(key))
+}
+
+// ParseParameter checks the name of one of the driver's parameters, and parses the template for it.
+func ParseParameter(name, text string) (Template, error) {
+	switch {
+	case name == "":
+		return nil, errors.New("the parameter has no name")
+	case strings.HasPrefix(name, csiPrefix) || strings.HasPrefix(name, wellknown.Prefix):
+		return nil, fmt.Errorf("a template cannot set %s or %s keys", csiPrefix, wellknown.Prefix)
+	}
+	return ParseTemplate(text)
 }
 
 func nearestKey(key string) string {
@@ -166,7 +179,7 @@ func nearestKey(key string) string {
 		wellknown.ClassPlaceWithSource,
 	}
 	if _, name, dotted := strings.Cut(strings.TrimPrefix(key, wellknown.Prefix), "."); dotted {
-		known = append(known, wellknown.ClassParamPrefix+name)
+		known = append(known, wellknown.ClassParamPrefix+name, wellknown.ClassMutablePrefix+name)
 	}
 	return nearest(key, known)
 }
@@ -263,8 +276,10 @@ func ParseDuration(value string) (time.Duration, error) {
 // Tokens lists what the policy's templates read.
 func (p Policy) Tokens() []Token {
 	var tokens []Token
-	for _, template := range p.Params {
-		tokens = append(tokens, template.Tokens()...)
+	for _, templates := range []map[string]Template{p.Params, p.Mutable} {
+		for _, template := range templates {
+			tokens = append(tokens, template.Tokens()...)
+		}
 	}
 	return tokens
 }

@@ -6,7 +6,7 @@ import (
 	"strings"
 )
 
-// Template is the parsed value of a csi-outrigger.io/param.* key.
+// Template is the parsed value of a csi-outrigger.io/param.* or mutable.* key.
 type Template []piece
 
 // piece is literal text, or a token.
@@ -42,6 +42,11 @@ func (t Token) String() string {
 	return "${" + t.Field + "['" + t.Key + "']}"
 }
 
+// ReadsNamespace reports whether the value is a label or an annotation of the claim's namespace.
+func (t Token) ReadsNamespace() bool {
+	return t.Field == FieldNamespaceLabels || t.Field == FieldNamespaceAnnotations
+}
+
 // MissingError is a token that has no value and no default.
 type MissingError struct {
 	Token Token
@@ -51,12 +56,16 @@ func (e *MissingError) Error() string { return e.Token.String() + " has no value
 
 // Advice says what to do.
 func (e *MissingError) Advice() string {
+	return e.Remedy() + "; the claim is retried as soon as it is there"
+}
+
+// Remedy says how to give the token a value.
+func (e *MissingError) Remedy() string {
 	object, kind, _ := strings.Cut(e.Token.Field, ".")
 	if object == "pvc" {
 		object = "claim"
 	}
-	return fmt.Sprintf("Set the %s %q on the %s; the claim is retried as soon as it is there", strings.TrimSuffix(kind, "s"), e.Token.Key,
-		object)
+	return fmt.Sprintf("Set the %s %q on the %s", strings.TrimSuffix(kind, "s"), e.Token.Key, object)
 }
 
 // ParseTemplate parses text with ${token} and ${token:-default} in it. "$${" is a

@@ -98,6 +98,9 @@ func (v VolumeIntent) annotations() map[string]string {
 	if annotations[wellknown.AnnDeleteAfter] != "" {
 		annotations[wellknown.AnnSharing] = string(v.sharing())
 	}
+	if applied := v.applied().Annotation(); applied != "" {
+		annotations[wellknown.AnnApplied] = applied
+	}
 	if modify := v.Secrets["controller-modify"]; modify != nil {
 		annotations[wellknown.AnnModifySecretName], annotations[wellknown.AnnModifySecretNamespace] = modify.Name, modify.Namespace
 	}
@@ -123,6 +126,11 @@ func DeletionSecret(pv *corev1.PersistentVolume, class *storagev1.StorageClass) 
 		return nil, nil
 	}
 	return provisionerSecret().resolve(class.Parameters, pv.Name, claimOf(pv), func(Token) {})
+}
+
+// VolumeMetadata is ClaimMetadata for a bound PV.
+func VolumeMetadata(pv *corev1.PersistentVolume) map[string]string {
+	return ClaimMetadata(claimOf(pv), pv.Name)
 }
 
 // VolumeName is the name of a claim's volume and PV. The first attempt has upstream's name.

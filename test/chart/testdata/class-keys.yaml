@@ -99,5 +99,12 @@ csi-outrigger.io/param.csi.storage.k8s.io/fstype:
   bad: ["ext4"]
 csi-outrigger.io/param.csi-outrigger.io/zones:
   bad: ["a"]
+csi-outrigger.io/mutable.tag:
+  good: ["", "team=${pvc.labels['team']:-none}"]
+  bad: ["${pvc.nam}"]
+csi-outrigger.io/mutable.:
+  bad: ["a"]
+csi-outrigger.io/mutable.csi.storage.k8s.io/pvc/name:
+  bad: ["a"]
 csi-outrigger.io/delete-afer:
   bad: ["7d"]

@@ -144,7 +144,11 @@ func (c controller) ControllerModifyVolume(
 		if err := checkMutable(r.MutableParameters); err != nil {
 			return err
 		}
-		v.MutableParameters = r.MutableParameters
+		// A key that is left out stays as it is.
+		merged := map[string]string{}
+		maps.Copy(merged, v.MutableParameters)
+		maps.Copy(merged, r.MutableParameters)
+		v.MutableParameters = merged
 		return nil
 	})
 }

@@ -18,6 +18,7 @@ import (
 	"github.com/csi-outrigger/outrigger/pkg/internal/driver"
 	"github.com/csi-outrigger/outrigger/pkg/internal/queue"
 	"github.com/csi-outrigger/outrigger/pkg/internal/report"
+	"github.com/csi-outrigger/outrigger/pkg/internal/syncx"
 	"github.com/csi-outrigger/outrigger/pkg/internal/translate"
 	"github.com/csi-outrigger/outrigger/pkg/wellknown"
 )
@@ -27,6 +28,9 @@ type modifier struct {
 	parts
 	// extraMetadata is --extra-modify-metadata.
 	extraMetadata bool
+	// turns goes by the PV's name, and read by the attributes class's.
+	turns syncx.Locks
+	read  syncx.Map[string, *readNames]
 }
 
 // modify is one try at that.
@@ -39,6 +43,12 @@ type modify struct {
 }
 
 func (x *modifier) reconcile(ctx context.Context, pv *corev1.PersistentVolume) error {
+	end, err := x.TakeTurn(ctx, pv.Name)
+	if err != nil {
+		return err
+	}
+	defer end()
+	pv = x.env.Cluster.Volumes.Get(pv.Name) // whoever had the last turn may have written it
 	claim := x.claims.of(pv)
 	if claim == nil || pv.Spec.CSI == nil || !x.env.Gates.Enabled(gateAttributes()) {
 		return nil
@@ -82,8 +92,12 @@ func (x *modifier) try(ctx context.Context, m *modify) error {
 	if err := x.claims.patch(ctx, m.claim, func(c *corev1.PersistentVolumeClaim) { markModifying(c, m.target) }); err != nil {
 		return err
 	}
-	if err := x.send(ctx, m, class); err != nil {
-		return x.fail(ctx, m, err)
+	if err := x.override(ctx, m.pv, class.Parameters); err != nil {
+		return err
+	}
+	const ifInvalid = "Name another VolumeAttributesClass in the claim, or the one that it had; that is tried at once"
+	if err := x.call(ctx, m.pv, class.Parameters, x.extraMetadata, ifInvalid); err != nil {
+		return x.fail(ctx, m, queue.Retry(err).Poll(x.classChanges(class)))
 	}
 	return x.finish(ctx, m)
 }
@@ -138,14 +152,15 @@ func (x *modifier) markPending(ctx context.Context, m *modify) error {
 	})
 }
 
-func (x *modifier) send(ctx context.Context, m *modify, class *storagev1.VolumeAttributesClass) error {
-	request := &csi.ControllerModifyVolumeRequest{VolumeId: m.pv.Spec.CSI.VolumeHandle, MutableParameters: map[string]string{}}
-	maps.Copy(request.MutableParameters, class.Parameters)
-	if x.extraMetadata {
-		maps.Copy(request.MutableParameters, translate.ClaimMetadata(m.claim, m.pv.Name))
+// call sends parameters for a bound PV, with the names of the PV and its claim if withNames is set.
+func (x *modifier) call(ctx context.Context, pv *corev1.PersistentVolume, parameters map[string]string, withNames bool, ifInvalid string) error {
+	request := &csi.ControllerModifyVolumeRequest{VolumeId: x.env.Cluster.Scope.Handle(pv), MutableParameters: map[string]string{}}
+	maps.Copy(request.MutableParameters, parameters)
+	if withNames {
+		maps.Copy(request.MutableParameters, translate.VolumeMetadata(pv))
 	}
-	plan := planOf(driver.OpModify, m.pv, modifySecret(m.pv))
-	plan.IfInvalid = "Name another VolumeAttributesClass in the claim, or the one that it had; that is tried at once"
+	plan := planOf(driver.OpModify, pv, modifySecret(pv))
+	plan.IfInvalid = ifInvalid
 	prepared, release, err := x.env.Calls().PrepareInSlot(ctx, plan)
 	if err != nil {
 		return err
@@ -154,7 +169,7 @@ func (x *modifier) send(ctx context.Context, m *modify, class *storagev1.VolumeA
 	request.Secrets = prepared.Secrets
 	if err := prepared.Send(func() error { return x.driver.Modify(ctx, request) }); err != nil {
 		x.calls.late.Note(request.VolumeId, err)
-		return prepared.Failure(err).Poll(x.classChanges(class))
+		return prepared.Failure(err)
 	}
 	return nil
 }
@@ -174,10 +189,13 @@ func modifySecret(pv *corev1.PersistentVolume) *corev1.SecretReference {
 	ref := &corev1.SecretReference{
 		Name: pv.Annotations[wellknown.AnnModifySecretName], Namespace: pv.Annotations[wellknown.AnnModifySecretNamespace],
 	}
-	if ref.Name == "" || ref.Namespace == "" {
+	switch {
+	case ref.Name != "" && ref.Namespace != "":
+		return ref
+	case pv.Spec.CSI != nil:
 		return pv.Spec.CSI.ControllerExpandSecretRef
 	}
-	return ref
+	return nil
 }
 
 func (x *modifier) fail(ctx context.Context, m *modify, cause error) error {

@@ -1,4 +1,4 @@
-// Package resize is the resizer. It grows volumes (expand.go) and changes their attributes class (modify.go).
+// Package resize is the resizer. It grows volumes (expand.go), changes their attributes class (modify.go), and runs mutable/.
 // It needs no journal: the claim's status says how far it has come, in the states that the kubelet and upstream read.
 // Each try marks the claim, calls the driver, writes the PV and then finishes the claim, so that a crash repeats the call.
 //
@@ -19,6 +19,7 @@ import (
 
 	"github.com/csi-outrigger/outrigger/pkg/internal/call"
 	"github.com/csi-outrigger/outrigger/pkg/internal/cluster"
+	"github.com/csi-outrigger/outrigger/pkg/internal/controller/resize/mutable"
 	"github.com/csi-outrigger/outrigger/pkg/internal/driver"
 	"github.com/csi-outrigger/outrigger/pkg/internal/inuse"
 	"github.com/csi-outrigger/outrigger/pkg/internal/queue"
@@ -50,6 +51,7 @@ type resizer struct {
 	reporter *report.Reporter
 	offline  *offline
 	expander *expander
+	follower *mutable.Follower
 	// stopInheriting may be called many times.
 	stopInheriting func()
 
@@ -76,9 +78,10 @@ func newResizer(env *role.Env, o *options, cached *claimCache, d resizeDriver) *
 	shared := parts{env: env, driver: d, claims: &claims{cluster: env.Cluster, cache: cached}, calls: &calls{late: late}}
 	r := &resizer{parts: shared, offline: &offline{env: env, awaitsDetach: o.awaitDetach && env.Driver.Capabilities.ExpandOffline}}
 	r.stopInheriting = r.calls.inherit(r.claims)
-	r.reporter = report.New(env.Report, func(pv *corev1.PersistentVolume) bool { return r.claims.of(pv) != nil })
+	r.reporter = report.New(env.Report, func(pv *corev1.PersistentVolume) bool { return r.claims.of(pv) != nil || r.follower.HasWork(pv) })
 	r.expander = &expander{parts: shared, offline: r.offline}
 	modifier := &modifier{parts: shared, extraMetadata: o.extraMetadata}
+	r.follower = mutable.NewFollower(env, r.reporter, modifier)
 	r.expanding = r.newQueue(env.Driver.Name+"-pvc", expansion(), r.expander.reconcile)
 	r.modifying = r.newQueue("outrigger-modify", classChange(), modifier.reconcile)
 	return r
@@ -124,8 +127,8 @@ func (r *resizer) run(term *role.Term) {
 		CatchUp:    []role.CatchUpper{r.claims.cache, r.env.Cluster.Volumes},
 		EnqueueAll: r.enqueueAll,
 		Resync:     r.env.Tuning.Resync,
-		Queues:     []role.Queue{r.expanding, r.modifying, r.reporter},
-		Loops:      []func(context.Context){r.expander.logIfOff},
+		Queues:     []role.Queue{r.expanding, r.modifying, r.follower.Queue, r.reporter},
+		Loops:      []func(context.Context){r.expander.logIfOff, r.follower.Watch},
 	})
 }
 
@@ -154,11 +157,11 @@ func (c *claims) subjectOf(op operation, pv *corev1.PersistentVolume) report.Sub
 
 // handlers turns changes into work. Only a user's or the kubelet's change resets a backoff; our own writes do not.
 func (r *resizer) handlers() (cancels []func()) {
-	return []func(){
+	return append(r.follower.Handlers(),
 		r.claims.cache.OnChange(r.claimChanged),
 		r.env.Cluster.Volumes.OnChange(r.volumeChanged),
 		r.env.Cluster.Attachments.OnChange(r.attachmentChanged),
-	}
+	)
 }
 
 func (r *resizer) enqueueAll() {
@@ -210,6 +213,9 @@ func (r *resizer) claimChanged(old, now *corev1.PersistentVolumeClaim) {
 	case needs:
 		r.modifying.Add(volume)
 	}
+	if targetOf(old) != targetOf(now) {
+		r.follower.Wake(volume) // other keys are overridden now
+	}
 }
 
 func (r *resizer) volumeChanged(old, now *corev1.PersistentVolume) {
@@ -217,8 +223,12 @@ func (r *resizer) volumeChanged(old, now *corev1.PersistentVolume) {
 		r.offline.waits.Delete(r.env.Cluster.Scope.Handle(old))
 		return
 	}
+	callsDiffer := old != nil && !callsAlike(old, now)
+	if callsDiffer {
+		r.follower.Wake(now.Name)
+	}
 	switch claim := r.claims.of(now); {
-	case claim != nil && old != nil && !callsAlike(old, now):
+	case claim != nil && callsDiffer:
 		r.expanding.Wake(now.Name)
 		r.modifying.Wake(now.Name)
 	case claim != nil:

@@ -12,8 +12,12 @@ import (
 	"github.com/csi-outrigger/outrigger/pkg/wellknown"
 )
 
-// whenResizable holds for a driver whose controller expands or modifies volumes.
-const whenResizable role.Condition = "driverResizes"
+const (
+	// whenResizable holds for a driver whose controller expands or modifies volumes, and whenModifiable for the second kind.
+	whenResizable  role.Condition = "driverResizes"
+	whenModifiable role.Condition = "driverModifies"
+	whenNamespaces role.Condition = "provisioner.namespaceTokens"
+)
 
 const defaultTimeout = 10 * time.Second
 
@@ -40,6 +44,14 @@ func Spec() role.Spec {
 			{
 				Group: storagev1.GroupName, Resource: "volumeattributesclasses", Verbs: "get",
 				Need: role.OnDemand, Without: "no claim can change its VolumeAttributesClass", BeyondUpstream: true,
+			},
+			{
+				Group: storagev1.GroupName, Resource: "storageclasses", Verbs: "list watch", When: []role.Condition{whenModifiable},
+				Need: role.Optional, Without: "mutable class keys are set once, and do not follow their labels", Cached: true, BeyondUpstream: true,
+			},
+			{
+				Resource: "namespaces", Verbs: "list watch", When: []role.Condition{whenNamespaces},
+				Need: role.OnDemand, Without: "mutable class keys do not follow a namespace's labels", BeyondUpstream: true,
 			},
 			role.ReadSecrets(),
 		},
@@ -86,7 +98,7 @@ func (o *options) Retune(tuning *role.Tuning) {
 
 func (*options) Needs(facts role.Facts) role.Needs {
 	able := facts.Driver.Capabilities
-	return role.Needs{Conditions: map[role.Condition]bool{whenResizable: able.Expand || able.Modify}}
+	return role.Needs{Conditions: map[role.Condition]bool{whenResizable: able.Expand || able.Modify, whenModifiable: able.Modify}}
 }
 
 func (o *options) Start(env *role.Env) (func(*role.Term), error) {

@@ -112,6 +112,7 @@ func NewPlanner(env *role.Env, options Options) *Planner {
 			ExtraMetadata: env.Tuning.ExtraMetadata,
 			ReadOnly:      options.ReadOnly,
 			MultiWriter:   env.Driver.Capabilities.SingleNodeMultiWriter,
+			Modify:        env.Driver.Capabilities.Modify,
 		},
 		sources: datasource.Resolver{
 			Cluster: env.Cluster, Driver: env.Driver,

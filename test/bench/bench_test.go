@@ -30,7 +30,7 @@ func TestTheTableAndTheChartCompareMedians(t *testing.T) {
 }
 
 func TestASmallRunYieldsEveryMeasure(t *testing.T) {
-	const flags = "-scenarios=burst,all-burst,all-footprint -contenders=outrigger -repeats=1 " +
+	const flags = "-scenarios=burst,all-burst,full-footprint -contenders=outrigger -repeats=1 " +
 		"-volumes=5 -snapshotted=5 -seeded=10 -nodes=3 -hold=0s"
 	r, err := measure(t.Context(), parseFlags(strings.Fields(flags)))
 	if err != nil || len(r.Runs) != 3 {

@@ -176,6 +176,9 @@ func (t *trial) footprint() {
 	s.Must(err)
 	t.record("time to the first volume (s)", time.Since(start).Seconds())
 	t.wait(t.hold - time.Since(start))
+	if t.scenario.usesFeatures() && t.result.Contender == outrigger {
+		t.timeRelabels()
+	}
 	t.record("memory at the end (MiB)", t.memoryMiB("VmRSS"))
 	t.record("CPU (s)", t.stop().Seconds())
 	requests, _ := t.requests()

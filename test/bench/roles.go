@@ -9,6 +9,7 @@ import (
 
 	snapshotv1 "github.com/kubernetes-csi/external-snapshotter/client/v8/apis/volumesnapshot/v1"
 	corev1 "k8s.io/api/core/v1"
+	storagev1 "k8s.io/api/storage/v1"
 	"k8s.io/apimachinery/pkg/api/resource"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
@@ -46,7 +47,8 @@ func (b *bench) rights() harness.RBAC {
 	if !b.scenario.usesAllRoles() && !b.usesChart() {
 		return harness.OutriggerRBAC()
 	}
-	return harness.OutriggerRBAC(wellknown.RoleResizer, wellknown.RoleSnapshotter).With(
+	return harness.OutriggerRBAC(wellknown.RoleResizer, wellknown.RoleSnapshotter, wellknown.RoleAuditor, wellknown.RoleHealthMonitor).With(
+		harness.Rule(storagev1.GroupName, "volumeattributesclasses", "get list watch"),
 		harness.Rule("", "pods", "list watch"),
 		harness.Rule(snapshotv1.GroupName, "volumesnapshotcontents volumesnapshotcontents/status", "update"),
 		harness.Rule("groupsnapshot.storage.k8s.io", "*", "list watch"))

@@ -110,6 +110,7 @@ func (b *bench) seedVolume(ctx context.Context, o *original, driver string, node
 	pvName := "pvc-00000000-0000-4000-8000-" + serial(i)
 	claim := s.NewClaim("seeded-"+serial(i), nil)
 	claim.Spec.StorageClassName, claim.Spec.VolumeName = &class, pvName
+	claim.Labels = map[string]string{"team": team}
 	claim.Annotations = map[string]string{
 		"pv.kubernetes.io/bind-completed": "yes", "pv.kubernetes.io/bound-by-controller": "yes",
 		wellknown.AnnStorageProvisioner: driver, wellknown.AnnBetaStorageProvisioner: driver,
@@ -140,6 +141,9 @@ func (b *bench) seedVolume(ctx context.Context, o *original, driver string, node
 			wellknown.AnnDeletionSecretName:      "",
 			wellknown.AnnDeletionSecretNamespace: "",
 		},
+	}
+	if b.scenario.usesFeatures() {
+		pv.Annotations[wellknown.AnnApplied] = fmt.Sprintf(`{"values":{"team":%q}}`, team)
 	}
 	pv.Spec.StorageClassName, pv.Spec.PersistentVolumeReclaimPolicy, pv.Spec.CSI.Driver = class, corev1.PersistentVolumeReclaimDelete, driver
 	pv.Spec.CSI.VolumeAttributes = map[string]string{

@@ -63,6 +63,9 @@ func (b *bench) processes(contender string) (processes []harness.SidecarOptions)
 		} else if b.scenario.usesAllRoles() {
 			args = append(args, "--controllers=all")
 		}
+		if b.scenario.usesFeatures() {
+			args = append(args, auditFlag)
+		}
 		if b.profiles != "" {
 			args = append(args, "--enable-pprof")
 		}

@@ -30,7 +30,7 @@ func shortRun(t *testing.T, edit func(*config)) *report {
 
 func TestNothingIsLostStuckOrSilentlyLeakedUnderChaos(t *testing.T) {
 	report := shortRun(t, func(cfg *config) { cfg.lifecycles = 100 })
-	dangers := []string{countExpansions, countSnapshots, countRestores, countWithSource}
+	dangers := []string{countExpansions, countRelabels, countSnapshots, countRestores, countWithSource}
 	if harness.HasAttributesClasses() {
 		dangers = append(dangers, countChanges)
 	}

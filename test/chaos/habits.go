@@ -31,6 +31,7 @@ func (h habit) create(s *harness.Scenario, edits ...func(*storagev1.StorageClass
 func tags(class *storagev1.StorageClass) {
 	class.Parameters["tagSpecification_1"] = "claim={{ .PVCNamespace }}/{{ .PVCName }}"
 	class.Parameters["tags"] = "claim=${pvc.metadata.name}"
+	followsTeam(class)
 }
 
 func (w *world) createHabits() {

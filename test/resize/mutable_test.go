@@ -319,3 +319,29 @@ func TestARefusedClassHoldsUpNoMutableKey(t *testing.T) {
 	expect(b, "what the backend has", []string{"team"}, names)
 	expect(b, "the calls", []string{"", "gold", ""}, b.tiers())
 }
+
+func TestACallThatLandsLateDoesNotUndoAChangeOfClass(t *testing.T) {
+	b := newTaggedBed(t, "--modify-timeout=300ms", "--late-call-wait=4s", noRetry)
+	b.AttributesClass("gold")
+	slow := b.Driver.Inject(testdriver.Fault{Method: testdriver.Modify, Match: sends("tier", "plain"), Hang: true, Late: true})
+	b.Annotate(b.class, wellknown.ClassMutablePrefix+"tier", "plain")
+	b.WaitEvent(b.claim, wellknown.ReasonParametersFailed, "mutable.tier")
+	b.ChangeClass(b.claim, "gold")
+	b.WaitEvent(b.claim, wellknown.ReasonVolumeModify, "an earlier call for this volume may still land")
+	slow.Remove()
+	b.WaitClass(b.claim, "gold")
+	b.WaitMessage(b.pv)
+	expect(b, "what the backend has", "gold", b.backendHas(b.pv)["tier"])
+}
+
+func TestAnInfeasibleClassOverridesNoMutableKey(t *testing.T) {
+	b := newBed(t, testdriver.CapModify, noRetry)
+	b.Annotate(b.class, wellknown.ClassMutablePrefix+"tier", "${pvc.labels['tier']:-plain}")
+	b.waitApplied(b.pv, `{"values":{"tier":"plain"}}`)
+	b.AttributesClass("gold")
+	b.failTier("gold", codes.InvalidArgument)
+	b.ChangeClass(b.claim, "gold")
+	b.waitModifyStatus(corev1.PersistentVolumeClaimModifyVolumeInfeasible)
+	b.label(b.claim, "tier", "free")
+	b.waitApplied(b.pv, `{"values":{"tier":"free"}}`)
+}

@@ -84,7 +84,7 @@ func (x *modifier) try(ctx context.Context, m *modify) error {
 	if err != nil {
 		return err
 	}
-	if err := x.driver.Ready(); err != nil {
+	if err := cmp.Or(x.awaitMutableCall(m.pv), x.driver.Ready()); err != nil {
 		return err
 	}
 	defer x.calls.begin(m.pv.Spec.CSI.VolumeHandle)()

@@ -33,6 +33,14 @@ func (x *modifier) TakeTurn(ctx context.Context, volume string) (end func(), err
 	return x.turns.Lock(ctx, volume)
 }
 
+func (x *modifier) MayLandFor(pv *corev1.PersistentVolume) time.Duration {
+	handle := x.env.Cluster.Scope.Handle(pv)
+	if translate.AppliedOf(pv).Sending {
+		x.calls.late.Inherit(handle)
+	}
+	return x.calls.late.Left(handle)
+}
+
 func (x *modifier) OnChange(f func()) (cancel func()) { return x.driver.OnChange(f) }
 
 func (x *modifier) Overridden(ctx context.Context, pv *corev1.PersistentVolume) ([]string, error) {
@@ -49,10 +57,14 @@ func (x *modifier) Overridden(ctx context.Context, pv *corev1.PersistentVolume) 
 
 // targetOf returns the class that a claim, which may be nil, is being changed to, or "".
 func targetOf(claim *corev1.PersistentVolumeClaim) string {
-	if claim == nil || claim.Status.ModifyVolumeStatus == nil {
+	if claim == nil {
 		return ""
 	}
-	return claim.Status.ModifyVolumeStatus.TargetVolumeAttributesClassName
+	change := claim.Status.ModifyVolumeStatus
+	if change == nil || change.Status != corev1.PersistentVolumeClaimModifyVolumeInProgress {
+		return ""
+	}
+	return change.TargetVolumeAttributesClassName
 }
 
 func (x *modifier) namesIn(ctx context.Context, class string) ([]string, error) {
@@ -95,6 +107,15 @@ func hasDriversTemplate(parameters map[string]string) bool {
 		}
 	}
 	return false
+}
+
+// awaitMutableCall keeps a call for mutable keys that got no answer from landing after that of a class, which would never be repeated.
+func (x *modifier) awaitMutableCall(pv *corev1.PersistentVolume) error {
+	if x.MayLandFor(pv) == 0 || !translate.AppliedOf(pv).Sending {
+		return nil
+	}
+	const why = "the change waits for --late-call-wait, since an earlier call for this volume may still land"
+	return x.calls.late.Await(x.env.Cluster.Scope.Handle(pv), why)
 }
 
 // override notes, before a class's call, that the values of the mutable keys which it also has are no longer known.

@@ -5,13 +5,13 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"maps"
 	"slices"
 	"time"
 
 	"google.golang.org/grpc/codes"
 	corev1 "k8s.io/api/core/v1"
 
+	"github.com/csi-outrigger/outrigger/pkg/internal/call"
 	"github.com/csi-outrigger/outrigger/pkg/internal/cluster"
 	"github.com/csi-outrigger/outrigger/pkg/internal/driver"
 	"github.com/csi-outrigger/outrigger/pkg/internal/queue"
@@ -95,16 +95,14 @@ func explain(problem error) error {
 	return failure
 }
 
-// apply sends all of the wanted values, since some drivers take a request for the whole truth.
+// apply sends all of the wanted values, which may depend on each other. It leaves out those of the attributes class:
+// with them, EBS would change the disk back if someone had tuned it by hand.
 func (f *Follower) apply(ctx context.Context, pv *corev1.PersistentVolume, wanted wish, changed []string) error {
 	if err := f.checkSendable(wanted); err != nil {
 		return explain(cannotApply(changed, err))
 	}
-	applied := translate.AppliedOf(pv)
-	if applied.Sending {
-		f.late.Inherit(pv.Name)
-	}
-	applied = applied.Without(changed...)
+	mayBeOvertaken := f.modifier.MayLandFor(pv) > 0
+	applied := translate.AppliedOf(pv).Without(changed...)
 	applied.Sending = true
 	if err := Store(ctx, f.cluster, pv, applied); err != nil {
 		return err
@@ -115,11 +113,11 @@ func (f *Follower) apply(ctx context.Context, pv *corev1.PersistentVolume, wante
 	if len(left) == len(changed) {
 		return failure
 	}
-	if wait := f.late.Left(pv.Name); wait > 0 {
+	if mayBeOvertaken {
 		// The values are not stored, so they are sent once more when no older call can overwrite them.
 		again := queue.Waitf("%s reached the driver, and is sent once more after --late-call-wait, since an older call may still land",
-			listKeys(changed))
-		return queue.Retry(cmp.Or[error](failure, again)).After(wait)
+			listKeys(changed)).WithHint(call.LateHint)
+		return queue.Retry(cmp.Or[error](failure, again)).After(cmp.Or(f.modifier.MayLandFor(pv), -1))
 	}
 	applied.Sending = failure != nil
 	if err := storeResult(ctx, f.cluster, pv, applied); err != nil {
@@ -143,7 +141,7 @@ func (f *Follower) send(
 	ctx context.Context, pv *corev1.PersistentVolume, wanted wish, applied translate.Applied,
 ) (translate.Applied, error) {
 	changed := wanted.changed(applied)
-	err := f.call(ctx, pv, wanted.values)
+	err := f.modifier.Send(ctx, pv, wanted.values)
 	if err == nil {
 		return applied.With(wanted.values), nil
 	}
@@ -153,7 +151,7 @@ func (f *Follower) send(
 	var refusal error
 	for _, name := range changed {
 		values := wanted.only(name, applied)
-		switch err := f.call(ctx, pv, values); {
+		switch err := f.modifier.Send(ctx, pv, values); {
 		case err == nil:
 			applied = applied.With(values)
 		case isRefusal(err):
@@ -163,12 +161,6 @@ func (f *Follower) send(
 		}
 	}
 	return applied, refusal
-}
-
-func (f *Follower) call(ctx context.Context, pv *corev1.PersistentVolume, values map[string]string) error {
-	err := f.modifier.Send(ctx, pv, maps.Clone(values))
-	f.late.Note(pv.Name, err)
-	return err
 }
 
 // isRefusal goes by the one code for which CSI promises that nothing has changed.

@@ -17,7 +17,6 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/csi-outrigger/outrigger/pkg/internal/cache"
-	"github.com/csi-outrigger/outrigger/pkg/internal/call"
 	"github.com/csi-outrigger/outrigger/pkg/internal/cluster"
 	"github.com/csi-outrigger/outrigger/pkg/internal/queue"
 	"github.com/csi-outrigger/outrigger/pkg/internal/report"
@@ -37,6 +36,8 @@ type Modifier interface {
 	Overridden(ctx context.Context, pv *corev1.PersistentVolume) ([]string, error)
 	// Send makes one call, within the limits on calls.
 	Send(ctx context.Context, pv *corev1.PersistentVolume, parameters map[string]string) error
+	// MayLandFor returns for how long a call of either kind that got no answer may still take effect.
+	MayLandFor(pv *corev1.PersistentVolume) time.Duration
 	// OnChange is the driver's.
 	OnChange(f func()) (cancel func())
 }
@@ -48,8 +49,6 @@ type Follower struct {
 	cluster  *cluster.Cluster
 	reporter *report.Reporter
 	modifier Modifier
-	// late goes by the PV's name.
-	late *call.Late
 
 	// view is nil while a new one is being loaded.
 	view          atomic.Pointer[view]
@@ -59,8 +58,7 @@ type Follower struct {
 // NewFollower returns a Follower whose queue has not started.
 func NewFollower(env *role.Env, reporter *report.Reporter, modifier Modifier) *Follower {
 	f := &Follower{
-		env: env, cluster: env.Cluster, reporter: reporter, modifier: modifier,
-		late: call.NewLate(env.LateCallWait), classesEdited: make(chan struct{}, 1),
+		env: env, cluster: env.Cluster, reporter: reporter, modifier: modifier, classesEdited: make(chan struct{}, 1),
 	}
 	f.Queue = role.NewQueue(env, queue.Config[string]{
 		Name: "outrigger-mutable", Reconcile: f.reconcile, OnError: f.report, RetryOn: modifier.OnChange,

@@ -48,7 +48,7 @@ rules:
     verbs: [create, list, patch]
   - apiGroups: [""]
     resources: [namespaces]
-    verbs: [get]
+    verbs: [get, list, watch]
   - apiGroups: [""]
     resources: [nodes]
     verbs: [get, list, watch]

@@ -268,7 +268,10 @@ func TestANameThatMayExistElsewhereIsNotSentWithTheSourcesPlace(t *testing.T) {
 	})
 	claim := p.Claim("clone", p.plain, harness.CloneOf(p.claim), harness.OnNode(p.away))
 	p.WaitEvent(claim, wellknown.ReasonProvisioningFailed, driverWords, wellknown.ClassPlaceWithSource)
+	p.Annotate(p.plain, wellknown.ClassZones, "away")
 	p.Annotate(p.plain, wellknown.ClassPlaceWithSource, "true")
+	p.WaitEvent(claim, wellknown.ReasonProvisioningFailed, "outside the class's", driverWords, "allow that place")
+	p.Annotate(p.plain, wellknown.ClassZones, "away,home")
 	p.expectAtHome(claim)
 	for _, call := range p.callsFor(claim) {
 		expect(p.bed, "the first name goes with its first place", true, p.Driver.IsDistantCopy(call))

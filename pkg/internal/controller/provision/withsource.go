@@ -46,9 +46,10 @@ func (p *pass) explainPlace() error {
 		err = fmt.Errorf("no room where the source is (%s): %w", topology.Place(sent.Segments).Describe(), err)
 	}
 	advice := p.plan.Origin.Advice(sent)
-	if errors.Is(p.plan.Err, topology.NoNodeError{}) {
-		advice = "The source's node is gone. " + queue.RequeueOf(p.plan.Err).Hint
-		err = queue.Retry(err).WakeOn(plan.TopicTopology)
+	if p.plan.Origin.Unusable {
+		// No other request can take this one's place until that is mended.
+		advice = queue.RequeueOf(p.plan.Err).Hint
+		err = queue.Retryf("%s; an earlier request is still tried: %w", p.plan.Err.Error(), err).WakeOn(plan.TopicTopology)
 	}
 	if advice == "" {
 		return err
@@ -123,7 +124,7 @@ func awaitQuietly(err error) error {
 // awaitTaker is for a claim whose source is on another node. No sidecar knows the other nodes, so only time tells that one is gone.
 func (n *nodeSelector) awaitTaker(claim *corev1.PersistentVolumeClaim, planned *plan.Plan) error {
 	isSelected, place := cluster.SelectedNode(claim) != "", planned.Origin.Place.Describe()
-	left := n.options.registrationGrace + selectedNodesTurn - sinceFirstAsked(&n.located, claim.UID)
+	left := n.options.registrationGrace + 2*selectedNodesTurn - sinceFirstAsked(&n.located, claim.UID)
 	if !isSelected {
 		left += n.options.onNode.baseDelay
 	}

@@ -32,6 +32,8 @@ type Origin struct {
 	Followed bool
 	// Here says that the volume is to be made there, and that this sidecar's node is in that place, under --node-deployment.
 	Here bool
+	// Unusable says that the plan's error is about that place: it has no node, or the class excludes it.
+	Unusable bool
 	// content is the name of a snapshot's.
 	content string
 }
@@ -69,6 +71,7 @@ func (pl *Planner) placeWithSource(p *Plan, request topology.Request, class stri
 	}
 	requirement, byNode, err := pl.nodeMap().RequireIn(p.Origin.Place, pl.labelledNodes(), request)
 	if err != nil {
+		p.Origin.Unusable = true
 		failure := queue.Retryf("the volume has to be made where its source is (%s), and %w", p.Origin.Place.Describe(), err).
 			WakeOn(TopicTopology).Poll(p.sourceChanged)
 		if errors.Is(err, topology.NoNodeError{}) {

@@ -59,7 +59,8 @@ func TestASnapshotIsTakenRestoredAndDeletedWithOneCallEach(t *testing.T) {
 }
 
 func TestAHealthySnapshotMakesExactlyTheseRequests(t *testing.T) {
-	b := newBed(t, allCalls, "--journal=off")
+	// The provisioner's sweep would read the contents that other scenarios are restoring.
+	b := newBed(t, allCalls, "--journal=off", "--snapshot-orphan-sweep-interval=0")
 	b.sidecar.Restart() // so that it is sure to know the class
 	before := len(b.api.Requests("", ""))
 	c := b.content("monday", "", func(c *content) { c.Finalizers = []string{wellknown.FinalizerSnapshotContent} })

@@ -80,8 +80,11 @@ func TestASnapshotWithoutARecordIsFoundByItsSourceOrByAnotherContent(t *testing.
 
 	// This one is first seen while its place can be known.
 	imported, _ := p.reimport("imported", handle)
-	p.ForceDelete(original)
-	p.ForceDelete(c)
+	p.Update(original, func() { retain(original) })
+	p.Delete(snapshot, unrecorded)
+	p.WaitGone(snapshot, unrecorded)
+	p.Delete(original, c)
+	p.WaitGone(original, c)
 	p.loseSource()
 	p.expectAtHome(p.copyAway("by-itself", harness.RestoreOf(imported)))
 }

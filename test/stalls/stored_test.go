@@ -78,6 +78,7 @@ func storedErrors() map[string]stored {
 	all := storedOnClaims()
 	maps.Copy(all, storedOnVolumes())
 	maps.Copy(all, storedOnContents())
+	all["an unhealthy volume"] = storedByHealthMonitor()
 	return all
 }
 

@@ -89,7 +89,7 @@ func TestEveryWaitHasARow(t *testing.T) {
 
 func waits() []wait {
 	return slices.Concat(waitsOfClaims(), waitsForSourceNodes(), waitsForSharedStorage(), waitsOfDeletions(), waitsOfAttachments(),
-		waitsOfVanishedAttachments(), waitsOfResizes(), waitsOfSnapshots(), waitsOfRecycling())
+		waitsOfVanishedAttachments(), waitsOfResizes(), waitsOfMutableKeys(), waitsOfSnapshots(), waitsOfRecycling())
 }
 
 const (

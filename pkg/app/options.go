@@ -177,7 +177,7 @@ func (o *journalOptions) bind(f *role.Flags) {
 		"auto, required or off. Without permissions for its ConfigMap, auto warns and keeps a smaller journal in a Lease, or else none.")
 	f.NamespaceVar(&o.namespace, "journal-namespace", "The journal's namespace. By default the pod's, else the kubeconfig's.")
 	f.DurationVar(&o.giveUpAfter, "journal-give-up-after", time.Hour,
-		"How long a request is replayed against errors after its claim has gone or moved on, and a detach after its attachment has vanished.")
+		"How long a request is repeated against errors after its claim has gone or moved on, and a detach after its attachment has vanished.")
 	f.Check(o.check)
 }
 

@@ -38,7 +38,8 @@ func (b *bench) largeClusterWithFeatures() {
 	b.largeClusterInUse()
 	for i := range b.seeded {
 		node := b.s.NewNode(fmt.Sprint("node-", i%b.nodes), "")
-		b.s.Driver.AddVolume(testdriver.Volume{ID: handle(i), Bytes: 1 << 30, Published: map[string]testdriver.Publication{harness.NodeID(node): {}}})
+		published := map[string]testdriver.Publication{harness.NodeID(node): {}}
+		b.s.Driver.AddVolume(testdriver.Volume{ID: handle(i), Bytes: 1 << 30, Published: published})
 		b.s.Driver.AddSnapshot(testdriver.Snapshot{ID: "of-" + handle(i), SourceVolume: handle(i), Bytes: 1 << 30})
 	}
 }

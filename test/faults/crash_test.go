@@ -232,7 +232,7 @@ func (r *crashRun) converged() error {
 		want[handle], zones[handle] = nil, x.zone
 		if x.va != nil && r.Get(x.va) {
 			if !x.va.Status.Attached || x.va.DeletionTimestamp != nil {
-				return fmt.Errorf("the attachment of %s is not settled", x.name)
+				return fmt.Errorf("the attachment of %s may be unfinished", x.name)
 			}
 			want[handle] = []string{harness.NodeID(x.node)}
 		}

@@ -23,7 +23,7 @@ func TestTheNextLeaderWaitsOutALateCreateBeforeItDeletes(t *testing.T) {
 	remove(s, claim)
 	sidecar.Start()
 
-	s.WaitMessage(pv, "could still land")
+	s.WaitMessage(pv, "could still take effect")
 	expectCalls(s, testdriver.Delete, 0)
 	sidecar.Kill()
 	s.StartSidecar(quick()...)

@@ -321,7 +321,7 @@ func TestRecoverySparesTheDataOfAPVThatWasLetGoByHand(t *testing.T) {
 	claim := s.Claim("data", class)
 	s.WaitHit(failing)
 	remove(s, claim)
-	s.WaitEvent(claim, wellknown.ReasonProvisioningFailed, "replayed")
+	s.WaitEvent(claim, wellknown.ReasonProvisioningFailed, "request is repeated")
 	failing.Remove()
 
 	s.WaitEvent(pvFor(claim), wellknown.ReasonVolumeRetained)

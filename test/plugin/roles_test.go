@@ -40,7 +40,7 @@ func TestExplainAndStatusCoverExpansionsAndSnapshots(t *testing.T) {
 	s.says("explain pvc/data", stuck, "expansion 1Gi to 5Gi", "the pool is locked")
 	s.says("explain volumesnapshot/monday", stuck, "snapshot "+s.Namespace+"/monday Pending", "the bucket is gone")
 	s.says("status --rollback "+s.DriverName, stuck, "resizer held by", "snapshotter held by", "snapshots 1 Pending",
-		"ResizeFailed", "SnapshotFailed", "rollback NOT clean", "snapshots are in doubt")
+		"ResizeFailed", "SnapshotFailed", "rollback NOT clean", "snapshots may be unfinished")
 
 	s.Driver.Heal()
 	s.says("explain pvc/data", fine)

@@ -168,7 +168,7 @@ func TestACallThatLandsLateDoesNotUndoALaterEdit(t *testing.T) {
 	b.label(b.claim, "team", "red")
 	b.WaitEvent(b.claim, wellknown.ReasonParametersFailed, teamKey)
 	b.label(b.claim, "team", "blue")
-	b.WaitEvent(b.claim, wellknown.ReasonParametersApplying, "an older call may still land")
+	b.WaitEvent(b.claim, wellknown.ReasonParametersApplying, "an older call may still take effect")
 	slow.Remove()
 	b.waitApplied(b.pv, `{"values":{"team":"blue"}}`)
 
@@ -181,7 +181,9 @@ func TestARefusedValueNamesItsKeyAndHoldsUpNoOther(t *testing.T) {
 	b := newTaggedBed(t, noRetry)
 	b.Annotate(b.class, wellknown.ClassMutablePrefix+"owner", "${pvc.labels['owner']:-nobody}")
 	b.waitApplied(b.pv, `{"values":{"owner":"nobody","team":"nobody"}}`)
-	b.Driver.Inject(testdriver.Fault{Method: testdriver.Modify, Match: sends("team", "bad"), Err: status.Error(codes.InvalidArgument, driverWords)})
+	b.Driver.Inject(testdriver.Fault{
+		Method: testdriver.Modify, Match: sends("team", "bad"), Err: status.Error(codes.InvalidArgument, driverWords),
+	})
 
 	b.Patch(b.claim, `{"metadata":{"labels":{"team":"bad","owner":"ops"}}}`)
 	warning := b.WaitEvent(b.claim, wellknown.ReasonParametersFailed, teamKey, driverWords, "Correct the value", "Next try in 30m")
@@ -282,7 +284,8 @@ func TestAnAttributesClassWinsOverAMutableKeyForAsLongAsTheVolumeHasIt(t *testin
 	b.waitApplied(b.pv, `{"values":{"team":"red","tier":"free"}}`)
 	b.WaitIdle()
 	expect(b, "the calls", []map[string]string{
-		{"team": "nobody"}, {"team": "nobody", "tier": "plain"}, {"tier": "gold"}, {"team": "red"}, {"iops": "9"}, {"team": "red", "tier": "free"},
+		{"team": "nobody"}, {"team": "nobody", "tier": "plain"}, {"tier": "gold"}, {"team": "red"},
+		{"iops": "9"}, {"team": "red", "tier": "free"},
 	}, b.modifications())
 }
 
@@ -327,7 +330,7 @@ func TestACallThatLandsLateDoesNotUndoAChangeOfClass(t *testing.T) {
 	b.Annotate(b.class, wellknown.ClassMutablePrefix+"tier", "plain")
 	b.WaitEvent(b.claim, wellknown.ReasonParametersFailed, "mutable.tier")
 	b.ChangeClass(b.claim, "gold")
-	b.WaitEvent(b.claim, wellknown.ReasonVolumeModify, "an earlier call for this volume may still land")
+	b.WaitEvent(b.claim, wellknown.ReasonVolumeModify, "an earlier call for this volume may still take effect")
 	slow.Remove()
 	b.WaitClass(b.claim, "gold")
 	b.WaitMessage(b.pv)

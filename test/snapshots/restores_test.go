@@ -40,7 +40,7 @@ func (b *bed) expectHeld(snapshot *snapshotv1.VolumeSnapshot) {
 	waits := func(e corev1.Event) bool { return e.Reason == wellknown.ReasonSnapshotDeleting }
 	b.Until("the deletion or its wait", func() bool { return !b.Get(c) || slices.ContainsFunc(b.Events(c), waits) })
 	b.expectKept(1)
-	b.WaitEvent(snapshot, wellknown.ReasonSnapshotDeleting, "a volume restored from", "is not settled")
+	b.WaitEvent(snapshot, wellknown.ReasonSnapshotDeleting, "a volume restored from", "may be unfinished")
 }
 
 func TestAnOldRestoreInDoubtHoldsItsSnapshotWhenTheSnapshotterLeadsFirst(t *testing.T) {
@@ -93,7 +93,7 @@ func TestASnapshotInDoubtHoldsItsVolumeAcrossProcesses(t *testing.T) {
 	b.split()
 	snapshot, doubt := b.inDoubt("monday")
 	b.Delete(snapshot, b.claim)
-	b.WaitMessage(b.pv, "its snapshot "+b.Namespace+"/monday is not settled")
+	b.WaitMessage(b.pv, "its snapshot "+b.Namespace+"/monday may be unfinished")
 	doubt.Remove()
 	b.expectClean(snapshot)
 	b.ExpectClean()

@@ -202,7 +202,7 @@ func waitsForSharedStorage() []wait {
 				c, deleting := b.madeAgain(func() *testdriver.Injected { return b.hang(testdriver.Delete) })
 				return c, then(deleting.Remove, b.isBound(c))
 			}},
-		{site: "turn.Gate.mayCreate", says: "could still land", wayOut: byItself, flags: unanswered(sendNames),
+		{site: "turn.Gate.mayCreate", says: "could still take effect", wayOut: byItself, flags: unanswered(sendNames),
 			play: func(b *bed) (harness.Object, func()) {
 				c, _ := b.madeAgain(func() *testdriver.Injected { return b.hangOnce(testdriver.Delete) })
 				return c, b.isBound(c)
@@ -276,7 +276,7 @@ func waitsOfDeletions() []wait {
 				b.Delete(c)
 				return pv, then(b.deletes(va), resume, b.isGone(pv))
 			}},
-		{site: "records.Guard.AwaitLateCreateOf", says: "could still land after a delete", wayOut: byItself,
+		{site: "records.Guard.AwaitLateCreateOf", says: "could still take effect after a delete", wayOut: byItself,
 			flags: unanswered("--late-call-wait=8s"),
 			play: func(b *bed) (harness.Object, func()) {
 				b.hangOnce(testdriver.Create)
@@ -284,13 +284,13 @@ func waitsOfDeletions() []wait {
 				b.Delete(c)
 				return pv, b.isGone(pv)
 			}},
-		{site: "records.Guard.OpenClone", says: "a clone of it, is not settled", wayOut: "kubectl outrigger dismiss",
+		{site: "records.Guard.OpenClone", says: "a clone of it, may be unfinished", wayOut: "kubectl outrigger dismiss",
 			play: func(b *bed) (harness.Object, func()) {
 				source, pv, _ := b.failingClone()
 				b.ForceDelete(source)
 				return pv, then(b.dismisses(pv), b.isGone(pv))
 			}},
-		{site: "snapshot.kind.needsSource", says: "is not settled", wayOut: "delete the VolumeSnapshot",
+		{site: "snapshot.kind.needsSource", says: "may be unfinished", wayOut: "delete the VolumeSnapshot",
 			flags: []string{"--journal-give-up-after=3s"},
 			play: func(b *bed) (harness.Object, func()) {
 				b.refuse(testdriver.CreateSnapshot, codes.Internal)
@@ -553,13 +553,13 @@ func waitsOfSnapshots() []wait {
 				b.remove(c)
 				return c, then(func() { b.Patch(c, `{"spec": {"deletionPolicy": "Retain"}}`) }, b.isGone(c))
 			}},
-		{site: "records.Restores.use", says: "a volume restored from it, is not settled", wayOut: "kubectl outrigger dismiss",
+		{site: "records.Restores.use", says: "a volume restored from it, may be unfinished", wayOut: "kubectl outrigger dismiss",
 			play: func(b *bed) (harness.Object, func()) {
 				snapshot := b.restoreInDoubt()
 				b.Delete(snapshot)
 				return snapshot, then(b.dismisses(snapshot), b.isGone(snapshot))
 			}},
-		{site: "snapshot.checker.waitForFinalizer", says: "is not settled", wayOut: "remove it yourself",
+		{site: "snapshot.checker.waitForFinalizer", says: "may be unfinished", wayOut: "remove it yourself",
 			play: func(b *bed) (harness.Object, func()) {
 				snapshot := b.restoreInDoubt()
 				b.sidecar.Args[slices.Index(b.sidecar.Args, "--controllers=all")] = "--controllers=snapshotter"

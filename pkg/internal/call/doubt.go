@@ -97,7 +97,7 @@ func (l *Late) Left(key string) time.Duration { return max(0, time.Until(l.Until
 func (l *Late) LeftOfLastTerm() time.Duration { return max(0, time.Until(l.started.Add(l.wait))) }
 
 // LateHint is the way out of every wait for a late call.
-const LateHint = "That ends by itself; lower the flag if calls to this backend never land late"
+const LateHint = "That ends by itself; lower the flag if calls to this backend never take effect late"
 
 // Await returns nil once no call for key can land any more. Until then it returns a wait that says why.
 func (l *Late) Await(key, why string) error {

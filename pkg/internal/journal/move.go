@@ -154,7 +154,7 @@ func (j *Journal) merge(ctx context.Context, d *document, record Record) {
 	kept.Continuity = Broken
 	d.records[kept.Name], j.unsaved = kept, true
 	if twice && !haveSameContent(kept, dropped) {
-		j.discard(ctx, dropped, "Its name was used again, with another request, while the journal had another form.")
+		j.discard(ctx, dropped, "Its name was used for another request while the journal moved between a Lease and a ConfigMap.")
 	}
 }
 

@@ -39,7 +39,7 @@ func (j *Journal) screen(ctx context.Context, d *document) {
 			d.records[name] = record
 		default:
 			delete(d.records, name)
-			j.discard(ctx, record, "Its record was in a Lease without this service account's seal, and the cluster does not bear it out.")
+			j.discard(ctx, record, "Another account wrote its request into the journal's Lease, and no claim or class confirms that request.")
 		}
 	}
 }

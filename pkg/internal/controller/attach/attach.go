@@ -125,7 +125,7 @@ func (s *publisher) awaitTurn(va *storagev1.VolumeAttachment, p publication) err
 
 // awaitEarlierDetach holds a publish that a detach could undo, or has to come before.
 func (s *publisher) awaitEarlierDetach(va *storagev1.VolumeAttachment, p publication) error {
-	const why = "an earlier detach went unanswered and could still land, so attaching waits for --late-call-wait"
+	const why = "an earlier detach went unanswered and could still take effect, so attaching waits for --late-call-wait"
 	if err := s.late.unpublishes.Await(pairOf(s.cluster, va), why); err != nil {
 		return err
 	}

@@ -119,7 +119,7 @@ func (s *detacher) unpublish(ctx context.Context, d detachment) (err error) {
 	}
 	if inDoubt > 0 {
 		s.progress.update(va.UID, func(known *state) { known.unpublishedOnce = true })
-		cause := errors.New("an attach went unanswered and could still land, so the volume is detached once more after --late-call-wait")
+		cause := errors.New("an attach went unanswered and could still take effect, so the volume is detached once more after --late-call-wait")
 		return queue.Wait(cause).WithHint(call.LateHint).After(time.Until(waitEnds))
 	}
 	s.progress.update(va.UID, func(known *state) { known.unpublishedOnce, known.oldIDFailingSince = false, time.Time{} })

@@ -33,9 +33,9 @@ func Spec() role.Spec {
 				// Its few workers each wait for a commit, so a longer gap would bound the rate of attaches.
 				MaxCommitGap: 20 * time.Millisecond,
 				FailureMessage: "Cannot use the attacher's journal; " +
-					"if that lasts, attaching goes on without it and a crash can leave a volume published",
+					"if that lasts, attaching goes on without it and a crash can leave a volume attached",
 			},
-			Without: "no journal for the attacher, so a crash can leave a volume published",
+			Without: "no journal for the attacher, so a crash can leave a volume attached",
 		},
 		Permissions: permissions(),
 		Guard: &role.Guard{

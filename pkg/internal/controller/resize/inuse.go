@@ -53,7 +53,7 @@ func (c *calls) use(handle string) *inuse.Use {
 	case c.running.Get(handle) > 0:
 		use.Because, use.Until = "an expansion or a change of it is running", "that has ended"
 	case c.late.Left(handle) > 0:
-		use.Because, use.Until = "an expansion or a change of it may still land", "--late-call-wait has passed"
+		use.Because, use.Until = "an expansion or a change of it may still take effect", "--late-call-wait has passed"
 	default:
 		return nil
 	}

@@ -153,7 +153,9 @@ func (x *modifier) markPending(ctx context.Context, m *modify) error {
 }
 
 // call sends parameters for a bound PV, with the names of the PV and its claim if withNames is set.
-func (x *modifier) call(ctx context.Context, pv *corev1.PersistentVolume, parameters map[string]string, withNames bool, ifInvalid string) error {
+func (x *modifier) call(
+	ctx context.Context, pv *corev1.PersistentVolume, parameters map[string]string, withNames bool, ifInvalid string,
+) error {
 	request := &csi.ControllerModifyVolumeRequest{VolumeId: x.env.Cluster.Scope.Handle(pv), MutableParameters: map[string]string{}}
 	maps.Copy(request.MutableParameters, parameters)
 	if withNames {

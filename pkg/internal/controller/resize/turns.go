@@ -114,7 +114,7 @@ func (x *modifier) awaitMutableCall(pv *corev1.PersistentVolume) error {
 	if x.MayLandFor(pv) == 0 || !translate.AppliedOf(pv).Sending {
 		return nil
 	}
-	const why = "the change waits for --late-call-wait, since an earlier call for this volume may still land"
+	const why = "the change waits for --late-call-wait, since an earlier call for this volume may still take effect"
 	return x.calls.late.Await(x.env.Cluster.Scope.Handle(pv), why)
 }
 

@@ -47,7 +47,7 @@ func (cr *creator) explainReplay(c *content, err error) error {
 	if !c.isUnwanted() || !call.MayLandLate(err) {
 		return err
 	}
-	return queue.Retry(err).WithHint(fmt.Sprintf("Snapshot %s may exist, so its request is replayed until the driver answers; "+
+	return queue.Retry(err).WithHint(fmt.Sprintf("Snapshot %s may exist, so its request is repeated until the driver answers; "+
 		"the deletion waits for that. %s", cr.nameOf(c), call.DismissHint(c.Name)))
 }
 
@@ -159,7 +159,7 @@ func (cr *creator) giveUpInTime(ctx context.Context, c *content, cause error) er
 	// The last leader may have been stopped in the middle of a call.
 	if left := max(time.Until(patience.Deadline()), cr.progress.lateLeft(c)); left > 0 {
 		return queue.Retry(cause).
-			WithHint(fmt.Sprintf("Snapshot %s may exist, so its request is replayed until %s; the deletion waits for that. %s",
+			WithHint(fmt.Sprintf("Snapshot %s may exist, so its request is repeated until %s; the deletion waits for that. %s",
 				cr.nameOf(c), time.Now().Add(left).UTC().Format(time.RFC3339), call.DismissHint(c.Name))).
 			AtMost(left)
 	}

@@ -91,8 +91,9 @@ func (k *kind) needsSource(volume string) *inuse.Use {
 		return nil
 	}
 	return &inuse.Use{
-		Because: "its snapshot " + contents[i].describe() + " is not settled", Until: "that snapshot is. " + wayOutOfDoubt(contents[i]),
-		Ended: func(context.Context) bool { return k.needsSource(volume) == nil },
+		Because: "its snapshot " + contents[i].describe() + " may be unfinished",
+		Until:   "that snapshot is finished or given up. " + wayOutOfDoubt(contents[i]),
+		Ended:   func(context.Context) bool { return k.needsSource(volume) == nil },
 	}
 }
 

@@ -280,7 +280,7 @@ func (ch *checker) waitForFinalizer(c *content) error {
 		restored, err := ch.isBeingRestored(ctx, c)
 		return !restored && err == nil
 	}
-	return queue.Waitf("the snapshot is kept because a volume restored from VolumeSnapshot %s is not settled", c.describe()).
+	return queue.Waitf("the snapshot is kept because a volume restored from VolumeSnapshot %s may be unfinished", c.describe()).
 		WithHint("It is deleted as soon as the provisioner removes the finalizer " + wellknown.FinalizerSnapshotSource +
 			" from that object. If no provisioner runs any more, remove it yourself").
 		Poll(queue.Poll{Topic: "restores/" + string(c.UID), Ready: queue.Sparse(ended)})

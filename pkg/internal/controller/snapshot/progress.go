@@ -267,5 +267,5 @@ func (p *progress) awaitLateCreate(c *content) error {
 // keepLabel shows nothing, since the snapshot is ready.
 func (p *progress) keepLabel(c *content) error {
 	p.reporter.Resolve(c.Name)
-	return queue.Retryf("a call may still land").ShowAs(queue.Deferred).After(max(p.lateLeft(c), time.Millisecond))
+	return queue.Retryf("a call may still take effect").ShowAs(queue.Deferred).After(max(p.lateLeft(c), time.Millisecond))
 }

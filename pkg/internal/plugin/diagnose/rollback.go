@@ -79,7 +79,7 @@ func (v *view) checkJournals(r *Rollback, driver string) {
 	}
 	r.block("Open journal records, whose volumes could leak", open)
 	r.block("Volumes that would stay attached, because their VolumeAttachment is gone", published)
-	r.block("Detached volumes whose unanswered detach could still land and undo a new attach", detached)
+	r.block("Detached volumes whose unanswered detach could still take effect and undo a new attach", detached)
 	r.block("Unreadable journals, which may hold open records", damaged)
 }
 
@@ -136,7 +136,7 @@ func (v *view) checkVolumes(r *Rollback, driver string) {
 		}
 	}
 	r.block("Deleted PVs in the trash, whose volumes would leak", deleted)
-	r.block("Unbound PVs under a later name, whose claims upstream would give a second volume", renamed)
+	r.block("Unbound PVs that are not named after their claim's UID, whose claims upstream would give a second volume", renamed)
 	r.note("Volumes that would stay in the trash for good", trashed)
 	r.note("Volumes that would lose their delete-after period", delayed)
 	r.note("Volumes whose recycling would stop", wiping)

@@ -133,7 +133,7 @@ func (v *view) checkSnapshots(r *Rollback, driver string) {
 			inDoubt = append(inDoubt, c.Name)
 		}
 	}
-	r.block("Contents whose snapshots are in doubt, and could leak", append(inDoubt, v.GroupsInDoubt[driver]...))
+	r.block("Contents whose snapshots may be unfinished, and could leak", append(inDoubt, v.GroupsInDoubt[driver]...))
 	if leader := v.leader(wellknown.RoleSnapshotter, driver); leader != nil && leader.Sidecar == Outrigger {
 		v.checkRead(r, Contents, Groups)
 	}

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"slices"
+	"strings"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
@@ -43,10 +44,14 @@ func (r Report) OnlyWarns() bool {
 
 // isOver reports whether something shows that a Warning no longer holds. Otherwise it counts until its event expires.
 func (v *view) isOver(o metav1.Object, e *corev1.Event) bool {
+	pv := v.volumeOf(o)
+	if e.Reason == wellknown.ReasonParametersFailed && pv != nil {
+		// It is retried rarely, and stays in the PV's message for as long as it holds.
+		return !strings.Contains(pv.Status.Message, wellknown.ClassMutablePrefix)
+	}
 	if isRetried := e.Annotations[wellknown.AnnCause] != ""; isRetried && v.Now.Sub(when(e)) > longestRetry {
 		return true
 	}
-	pv := v.volumeOf(o)
 	isFollowedBy := func(reason string) bool { return !when(v.latest(o, reason)).Before(when(e)) }
 	switch e.Reason {
 	case wellknown.ReasonVolumeFailedDelete, wellknown.ReasonRecycleFailed, wellknown.ReasonRecyclerPod,
@@ -61,7 +66,7 @@ func (v *view) isOver(o metav1.Object, e *corev1.Event) bool {
 		return isFollowedBy(wellknown.ReasonDetachSucceeded) || !v.mayStayAttached(pv)
 	case wellknown.ReasonProvisioningFailed:
 		// A claim that is served can still be warned of a volume under its earlier name.
-		return !v.hasOpenRecord(o)
+		return !v.hasRecordBeside(pv, o)
 	case wellknown.ReasonVolumeMissing:
 		return pv != nil && v.isAuditedSince(pv, when(e))
 	case wellknown.ReasonVolumeRetained:
@@ -84,8 +89,9 @@ func (v *view) volumeOf(o metav1.Object) *corev1.PersistentVolume {
 	return pv
 }
 
-func (v *view) hasOpenRecord(claim metav1.Object) bool {
-	isIts := func(r Record) bool { return r.ClaimUID == claim.GetUID() }
+// hasRecordBeside leaves out the record of the claim's own PV, which may be nil. That is closed a moment after the PV is saved.
+func (v *view) hasRecordBeside(pv *corev1.PersistentVolume, claim metav1.Object) bool {
+	isIts := func(r Record) bool { return r.ClaimUID == claim.GetUID() && (pv == nil || r.Volume != pv.Name) }
 	return slices.ContainsFunc(v.Journals, func(j Journal) bool { return slices.ContainsFunc(j.Records, isIts) })
 }
 

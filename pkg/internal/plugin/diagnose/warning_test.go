@@ -46,6 +46,14 @@ func TestAnObjectIsNotFineWhileAWarningHolds(t *testing.T) {
 		{"a volume that was retained", attached, warned(wellknown.ReasonVolumeRetained), "OK Warning", ""},
 		{"a failure before it was bound", attached, warned(wellknown.ReasonProvisioningFailed), "OK", ""},
 		{"a replay that goes on", attached, warned(wellknown.ReasonProvisioningFailed, (*world).openRecord), holds, ""},
+		{"its own volume's record, about to be closed", attached,
+			warned(wellknown.ReasonProvisioningFailed, (*world).openRecord, func(w *world) {
+				w.Journals[0].Records[0].Volume = w.pv.Name
+			}), "OK", ""},
+		{"a mutable key that is refused", attached, warned(wellknown.ReasonParametersFailed, func(w *world) {
+			w.pv.Status.Message = "Cannot apply " + wellknown.ClassMutablePrefix + "team"
+		}), holds, "ParametersFailed"},
+		{"one that has been applied since", attached, warned(wellknown.ReasonParametersFailed), "OK", ""},
 		{"a failure before it was attached", attached, warned(wellknown.ReasonAttachFailed), "OK", ""},
 		{"a missing disk", attached, warned(wellknown.ReasonVolumeMissing), holds, ""},
 		{"one that the audit has found again", attached, warned(wellknown.ReasonVolumeMissing, audited(0, 0)), "OK", ""},

@@ -54,7 +54,7 @@ func (f Finder) Find(ctx context.Context, name string) (*Doubt, error) {
 			return doubt, err
 		}
 	}
-	return nil, errors.Join(fmt.Errorf("no open record and no snapshot content is named %q; it may have ended already. "+
+	return nil, errors.Join(fmt.Errorf("no unfinished volume, detach or snapshot content is named %q; it may have ended already. "+
 		"The message that tells of the wait has the name", name), unread)
 }
 
@@ -135,7 +135,7 @@ func (f Finder) checkAttachment(ctx context.Context, record journal.Record) (ris
 		return "", err
 	}
 	if err == nil && va.UID == types.UID(record.Name) {
-		return "", fmt.Errorf("VolumeAttachment %s still exists, and its record ends by itself", va.Name)
+		return "", fmt.Errorf("VolumeAttachment %s still exists, so there is nothing to give up", va.Name)
 	}
 	return fmt.Sprintf("Volume %s may still be attached to node %s, and Outrigger would no longer detach it.",
 		payload.Handle, payload.Node), nil
@@ -178,7 +178,7 @@ func doubtOfContent(content *unstructured.Unstructured) []string {
 func checkContent(content *unstructured.Unstructured) error {
 	switch {
 	case len(doubtOfContent(content)) == 0:
-		return fmt.Errorf("the snapshot of content %s is not in doubt; kubectl describe says what it waits for", content.GetName())
+		return fmt.Errorf("the snapshot of content %s is not being looked for; kubectl describe says what it waits for", content.GetName())
 	case !hasAnnotation(content, wellknown.AnnSnapshotBeingDeleted, wellknown.AnnGroupBeingDeleted):
 		return fmt.Errorf("the snapshot of content %s is still wanted; delete its VolumeSnapshot or VolumeGroupSnapshot first", content.GetName())
 	default:

@@ -141,9 +141,9 @@ func (t *Tracker) doubtAbout(standIn *storagev1.VolumeAttachment, continuity jou
 	case continuity == journal.Unbroken:
 		return ""
 	case !t.attacher.NamesItsNode(standIn):
-		return "Its record may come from a backup, and no node of this cluster has that name and ID."
+		return "The journal's note of it may come from a backup, and no node of this cluster has that name and ID."
 	case t.isElsewhere(payloadOf(standIn)):
-		return "Its record may be out of date, and the volume is attached to another node now."
+		return "The journal's note of it may be out of date, and the volume is attached to another node now."
 	}
 	return ""
 }

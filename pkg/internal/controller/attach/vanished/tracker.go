@@ -209,7 +209,7 @@ func (r *Reader) Confirm(ctx context.Context, handle string, since time.Time) (*
 	}
 	return &inuse.Use{
 		Because: "it may still be attached to node " + node,
-		Until: "the attacher has settled that. If this lasts, check that an Outrigger runs as the attacher; " +
+		Until: "the attacher has detached it. If this lasts, check that an Outrigger runs as the attacher; " +
 			"the wait also ends once none has written its journal for --journal-give-up-after",
 		Ended: func(ctx context.Context) bool {
 			// The polls of one round share a read.

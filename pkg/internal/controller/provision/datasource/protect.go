@@ -105,7 +105,8 @@ func (p *Protector) release(ctx context.Context, source translate.Source) error 
 		return nil // the claim's leaving comes back here
 	}
 	if volume := p.records.CopyOf(source); volume != "" {
-		p.explainHold(source, volume+", a clone of it, is not settled. It goes as soon as that clone is. "+call.DismissHint(volume))
+		const unfinished = ", a clone of it, may be unfinished. It goes as soon as that clone is finished or given up. "
+		p.explainHold(source, volume+unfinished+call.DismissHint(volume))
 		return p.releaseIfEmpty(ctx, source) // and so does the record's close
 	}
 	// A record whose close a crash undid would be replayed without its source.

@@ -55,9 +55,9 @@ func givenUpMessage(r *records.Record, s situation, keep KeepReason, lastErr err
 	case lastErr != nil:
 		cause = "The last answer: " + lastErr.Error()
 	case s.isCrowdedOut():
-		cause = fmt.Sprintf("The claim has left %d later names behind.", records.MaxAbandoned)
+		cause = fmt.Sprintf("Since then, %d more requests for that claim were left unfinished.", records.MaxAbandoned)
 	default:
-		cause = "Its request has a data source, so a replay could overwrite the other's data."
+		cause = "It is a clone or a restore, so asking for it again could overwrite the other's data."
 	}
 	return fmt.Sprintf("Gave up on %s without a PV. %s %s", what, advice, cause)
 }

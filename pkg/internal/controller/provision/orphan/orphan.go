@@ -197,11 +197,11 @@ func explainRetry(r *records.Record, last volume.Reply, s situation) error {
 	var retry *queue.Requeue
 	switch last.Kind {
 	case volume.Unanswered:
-		retry = queue.Retryf("volume %s may exist, so its request is replayed until the driver answers: %w", r.Name, last.Err)
+		retry = queue.Retryf("volume %s may exist, so its request is repeated until the driver answers: %w", r.Name, last.Err)
 	case volume.PVRefused:
 		retry = queue.Retryf("until %s, when it is given up: %w", until, last.Err).AtMost(s.nextDeadline().Sub(s.now))
 	default:
-		retry = queue.Retryf("volume %s may exist, so its request is replayed until %s: %w", r.Name, until, last.Err).
+		retry = queue.Retryf("volume %s may exist, so its request is repeated until %s: %w", r.Name, until, last.Err).
 			AtMost(s.nextDeadline().Sub(s.now))
 	}
 	return retry.WithHint(report.AddHint(last.Err, call.DismissHint(r.Name)))

@@ -195,7 +195,7 @@ func (d *deleter) SetFinalizer(ctx context.Context, pv *corev1.PersistentVolume,
 func (d *deleter) DeletePV(ctx context.Context, pv *corev1.PersistentVolume) (err error) {
 	leaver := sharing.Departure{Volume: d.places.leaver(pv), Deleted: true}
 	if err := d.marks.handOver(ctx, leaver, d.places.describe(pv).Place); err != nil {
-		return fmt.Errorf("the volume is deleted, but the PVs that waited for that cannot be told: %w", err)
+		return fmt.Errorf("the volume is deleted, but the PVs that waited for that cannot be updated: %w", err)
 	}
 	finalizers := []string{wellknown.FinalizerProvisioner, wellknown.AttacherFinalizer(d.calls.Driver.Name)}
 	if slices.Contains(pv.Finalizers, finalizers[0]) || slices.Contains(pv.Finalizers, finalizers[1]) {

@@ -62,7 +62,7 @@ func (g Guard) AwaitLateCreate(pv *corev1.PersistentVolume) error {
 
 // AwaitLateCreateOf returns nil unless a CreateVolume under a name could still land.
 func (g Guard) AwaitLateCreateOf(name string) error {
-	const why = "a CreateVolume for %s went unanswered and could still land after a delete, so deleting waits for --late-call-wait"
+	const why = "a CreateVolume for %s went unanswered and could still take effect after a delete, so deleting waits for --late-call-wait"
 	return g.book.LateCreates.Await(name, fmt.Sprintf(why, name))
 }
 
@@ -72,7 +72,7 @@ func (g Guard) OpenClone(handle string) *inuse.Use {
 	if r == nil {
 		return nil
 	}
-	return &inuse.Use{Because: r.Name + ", a clone of it, is not settled", Until: "that clone is. " + g.wayOut(r)}
+	return &inuse.Use{Because: r.Name + ", a clone of it, may be unfinished", Until: "that clone is finished or given up. " + g.wayOut(r)}
 }
 
 // wayOut says how to end a record that holds its source.
@@ -210,5 +210,9 @@ func (r *Restores) use(handle, volume, wayOut string) *inuse.Use {
 		return use == nil && err == nil
 	})
 	ended := func(ctx context.Context) bool { return r.Known(handle) == nil && confirmed(ctx) }
-	return &inuse.Use{Because: volume + ", a volume restored from it, is not settled", Until: "that volume is. " + wayOut, Ended: ended}
+	return &inuse.Use{
+		Because: volume + ", a volume restored from it, may be unfinished",
+		Until:   "that volume is finished or given up. " + wayOut,
+		Ended:   ended,
+	}
 }

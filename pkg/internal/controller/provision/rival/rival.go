@@ -95,7 +95,7 @@ func (w *Watcher) report(pv *corev1.PersistentVolume, deed string) {
 	w.count.Inc()
 	w.said.Do(func() {
 		driver := w.cluster.Scope.Driver
-		message := fmt.Sprintf("While Outrigger led %s, another process %s. Two sidecars can undo each other's work, and upstream's "+
+		message := fmt.Sprintf("While Outrigger served %s, another process %s. Two sidecars can undo each other's work, and upstream's "+
 			"ignores delete-after. Find the other one with `kubectl outrigger doctor %[1]s`.", driver, deed)
 		klog.Warning("WARNING: " + message)
 		w.events.Warning(report.Volume(pv), wellknown.ReasonRivalDetected, message)

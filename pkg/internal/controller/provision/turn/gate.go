@@ -119,7 +119,9 @@ func (d *deletion) holdsUp(c Create, left time.Duration) *queue.Requeue {
 		return queue.Retryf(mayErase+"the driver says that it is still at work", d.Volume).
 			WithHint("The claim gets its volume when that ends; if the driver is stuck, restart it")
 	case left > 0 && (!d.succeeded || d.endangers(c)):
-		return queue.Retryf(mayErase+"could still land, so this one waits for --late-call-wait", d.Volume).WithHint(call.LateHint).After(left)
+		return queue.Retryf(mayErase+"could still take effect, so this one waits for --late-call-wait", d.Volume).
+			WithHint(call.LateHint).
+			After(left)
 	}
 	return nil
 }
@@ -239,7 +241,7 @@ func (c *create) holdsUp(d Deletion, left time.Duration) *queue.Requeue {
 	case c.calling, c.holding && d.endangers(c.Create):
 		return queue.Retry(err).WithHint(callEnds)
 	case left > 0 && d.Place.Covers(c.Place):
-		return queue.Retryf("%w, by a call that could still land within --late-call-wait", err).WithHint(call.LateHint).After(left)
+		return queue.Retryf("%w, by a call that could still take effect within --late-call-wait", err).WithHint(call.LateHint).After(left)
 	}
 	return nil
 }

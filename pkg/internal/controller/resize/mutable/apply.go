@@ -115,7 +115,7 @@ func (f *Follower) apply(ctx context.Context, pv *corev1.PersistentVolume, wante
 	}
 	if mayBeOvertaken {
 		// The values are not stored, so they are sent once more when no older call can overwrite them.
-		again := queue.Waitf("%s reached the driver, and is sent once more after --late-call-wait, since an older call may still land",
+		again := queue.Waitf("%s reached the driver, and is sent once more after --late-call-wait, since an older call may still take effect",
 			listKeys(changed)).WithHint(call.LateHint)
 		return queue.Retry(cmp.Or[error](failure, again)).After(cmp.Or(f.modifier.MayLandFor(pv), -1))
 	}

@@ -68,7 +68,9 @@ func newView(ctx context.Context, c *cluster.Cluster) *view {
 		return v
 	}
 	if v.forbidden = mayListNamespaces(ctx, c); v.forbidden == nil {
-		v.namespaces = cache.New[corev1.Namespace](cache.Source[corev1.Namespace]{Client: core, Resource: "namespaces", Transform: v.trimNamespace})
+		v.namespaces = cache.New[corev1.Namespace](cache.Source[corev1.Namespace]{
+			Client: core, Resource: "namespaces", Transform: v.trimNamespace,
+		})
 		v.caches = append(v.caches, v.namespaces)
 	}
 	return v
@@ -95,7 +97,9 @@ func (v *view) trimClaim(claim *corev1.PersistentVolumeClaim) bool {
 }
 
 func (v *view) trimNamespace(namespace *corev1.Namespace) bool {
-	*namespace = corev1.Namespace{ObjectMeta: v.trim(namespace.ObjectMeta, translate.FieldNamespaceLabels, translate.FieldNamespaceAnnotations)}
+	*namespace = corev1.Namespace{
+		ObjectMeta: v.trim(namespace.ObjectMeta, translate.FieldNamespaceLabels, translate.FieldNamespaceAnnotations),
+	}
 	return true
 }
 

@@ -104,3 +104,14 @@ func TestFollowingDoctorsAdviceAboutPermissionsAndClassesEndsTheFindings(t *test
 	s.followDoctor("ClassKeyMistyped", "An annotation can be edited", func(string) { s.Annotate(typo, wellknown.ClassDeleteAfter, "3d") })
 	s.expectFindings()
 }
+
+func TestFollowingDoctorsAdviceAboutMutableKeysEndsTheFinding(t *testing.T) {
+	s := newScenario(t)
+	account := s.Account(harness.OutriggerRBAC(wellknown.RoleResizer))
+	s.deploy("controller", account, 1, "outrigger --leader-election")
+	s.Class("tagged", harness.Param(wellknown.ClassMutablePrefix+"team", "red"))
+	s.followDoctor("ClassKeyIgnored", "Add resizer", func(string) {
+		s.deploy("controller", account, 1, "outrigger --leader-election --controllers=provisioner,attacher,resizer")
+	})
+	s.expectFindings()
+}

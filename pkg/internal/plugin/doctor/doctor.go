@@ -246,6 +246,12 @@ func (c checkUp) checkClasses() {
 					class.Name, strings.Join(keys, ", ")),
 				"Do not rely on them until Outrigger is the only provisioner.")
 		}
+		if len(translate.MutableKeys(class)) > 0 && c.provisionsWithoutResizer() {
+			c.find("ClassKeyIgnored",
+				fmt.Sprintf("The mutable keys of StorageClass %s are set once and do not follow their labels, "+
+					"because Outrigger is not the resizer.", class.Name),
+				"Add resizer to Outrigger's --controllers, in place of upstream's.")
+		}
 		if sign := translate.SignOfSharing(class); sign != "" {
 			c.find("SharedStorage",
 				fmt.Sprintf("The volumes of StorageClass %s may share their storage, because %s. Outrigger cannot tell which of them do, "+
@@ -255,6 +261,10 @@ func (c checkUp) checkClasses() {
 					"kubectl annotate storageclass %s %s=retain", class.Name, wellknown.ClassRecover))
 		}
 	}
+}
+
+func (c checkUp) provisionsWithoutResizer() bool {
+	return len(c.with(wellknown.RoleProvisioner, diagnose.Outrigger)) > 0 && len(c.with(wellknown.RoleResizer, diagnose.Outrigger)) == 0
 }
 
 // upstreamProvisions goes by the pods, and by the Lease for a sidecar that was not recognised.

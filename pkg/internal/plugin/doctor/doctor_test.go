@@ -70,6 +70,7 @@ func installation(edits []edit) *doctor.Installation {
 func TestEachMistakeIsFoundAndItsNeighbourIsNot(t *testing.T) {
 	const ours, theirs = "outrigger --leader-election", "csi-provisioner --leader-election"
 	type keys = map[string]string
+	tagged := class("x.io", nil, keys{"csi-outrigger.io/mutable.team": "red"})
 	careful := class("x.io", nil, keys{"csi-outrigger.io/delete-after": "1h"})
 	noRights := func(in *doctor.Installation) { in.ClusterRoles = nil }
 	noCRDs := func(in *doctor.Installation) { in.LacksSnapshotCRDs = true }
@@ -103,6 +104,8 @@ func TestEachMistakeIsFoundAndItsNeighbourIsNot(t *testing.T) {
 		"a mistyped key of upstream's":  {[]edit{class("x.io", keys{"csi.storage.k8s.io/fstyp": "xfs"}, nil)}, "ClassKeyMistyped"},
 		"a good key":                    {[]edit{pod("a", "p", ours), careful}, ""},
 		"the same under upstream":       {[]edit{lease("a", "h", 0), careful}, "ClassKeyIgnored"},
+		"a mutable key and no resizer":  {[]edit{pod("a", "p", ours), tagged}, "ClassKeyIgnored"},
+		"the same with one":             {[]edit{pod("a", "p", ours+" --controllers=provisioner,resizer"), tagged}, ""},
 		"a directory for each name":     {[]edit{class("x.io", keys{"subDir": "${pvc.metadata.name}"}, nil)}, ""},
 		"a placeholder in a tag":        {[]edit{class("x.io", keys{"tags": "${pvc.metadata.name}"}, nil)}, ""},
 		"a sign without a path":         {[]edit{class("x.io", keys{"pool": "${pvc.metadata.namespace}"}, nil)}, "SharedStorage"},

@@ -29,6 +29,7 @@ type contender struct {
 	hasInlineVolumes, hasGroups bool
 }
 
+// The suite is the external storage suite of Kubernetes' unmodified e2e.test. This run needs nothing of upstream's sidecars.
 func TestStorageSuiteWithTestDriver(t *testing.T) {
 	suite := newSuite(t, harness.Options{})
 	suite.Must(snapshotcontroller.Start(suite.Ctx, suite.Cluster.Config, metav1.NamespaceAll))
@@ -47,6 +48,7 @@ func TestStorageSuiteWithTestDriver(t *testing.T) {
 	}
 }
 
+// This run needs hostpathplugin and upstream's sidecars in PEER_BIN. A spec that fails with upstream too does not count.
 func TestStorageSuiteWithHostPath(t *testing.T) {
 	plugin, err := harness.Peer("hostpathplugin")
 	if err != nil {

@@ -2,6 +2,11 @@
 
 // Package peer_test runs Outrigger against upstream's sidecars,
 // which it takes from the folder in PEER_BIN: in their place, beside them, and after them.
+//
+// It needs csi-provisioner, csi-attacher, csi-resizer, csi-snapshotter and snapshot-controller there. Only this package may
+// watch for a fixed time, since those give no sign of being idle.
+//
+// The stories ask whether a step is served at all, not which of the two is faster. Of the in-tree plugins, only AWS EBS is compared.
 package peer_test
 
 import (

@@ -1,4 +1,7 @@
 // Package stalls_test checks that a healthy driver is never stalled, and that a user always has a way on.
+//
+// It has four tables: the inputs of a failed call, waits, stored errors and hints. For each, a second test reads
+// the product's source, and fails if that has something which no row names.
 package stalls_test
 
 import (

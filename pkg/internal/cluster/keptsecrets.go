@@ -34,6 +34,7 @@ const (
 )
 
 // isGone counts a refusal too, because the RoleBinding that allows the read goes with the same namespace.
+// So to take the permission away does not end a copy. A restart does.
 func isGone(err error) bool { return apierrors.IsNotFound(err) || apierrors.IsForbidden(err) }
 
 // ForCleanup is Get for a call that undoes something. For a Secret that is gone, it returns the data as last read.

@@ -1,6 +1,9 @@
 // Package journal keeps, in one ConfigMap or Lease, a durable record of each driver call whose
 // effect could be forgotten. Commits are compare-and-swap and batched. What a record
 // means is its owner's business.
+//
+// Whoever can write the ConfigMap is as good as a storage administrator. So records are not kept on claims, which tenants
+// can edit, and which would need a finalizer that upstream does not remove after a rollback.
 package journal
 
 import (

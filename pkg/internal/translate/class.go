@@ -111,6 +111,7 @@ type Delay struct {
 }
 
 // DelayOf returns how long a PV's volume outlives its claim under the policy Delete, if it does. The class may be nil.
+// A PV's own value wins, and a new PV gets one. So an edit of the class reaches only the PVs that were made without the key.
 func DelayOf(pv *corev1.PersistentVolume, class *storagev1.StorageClass) (delay Delay, delayed bool) {
 	delay.Value, delayed = mark.OwnPeriod(pv)
 	if !delayed && !mark.Of(pv).HasWaited {

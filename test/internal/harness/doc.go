@@ -23,5 +23,8 @@
 // fail the test themselves, so call them on the test's goroutine; in a fault's hook use only
 // Scenario.Client, the driver, the proxy and a sidecar's Kill, Pause and Resume.
 //
+// No kubelet runs, and no scheduler unless a scenario starts one. So a test selects a node with [OnNode], and either
+// makes attachments itself or puts a pod on a [Managed] node.
+//
 // A program that is not a test calls [Start] for a control plane and [Run] for a [T].
 package harness

@@ -173,6 +173,7 @@ func keepSecrets(c *cluster.Cluster, in setting) {
 // a pod in another cluster.
 
 // isCopy reports whether an attachment's annotations were written on another object.
+// It misses the copy of one that never had a UID recorded, if a tool that leaves no mark has restored its status too.
 func isCopy(ctx context.Context, c *cluster.Cluster, va *storagev1.VolumeAttachment) (bool, error) {
 	if c.HasCopiedAnnotations(va) {
 		return true, nil

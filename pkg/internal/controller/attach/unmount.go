@@ -31,6 +31,7 @@ type usage struct {
 	// otherID: the node has another ID now than the one that the volume was published to.
 	otherID bool
 	// sameMachine: the node has the system UUID that it had then, so another ID is only another name.
+	// A node that reports no UUID counts as replaced.
 	sameMachine bool
 	// unlisted: the backend's latest lists lack the publication.
 	unlisted bool
@@ -159,6 +160,7 @@ func (s *detacher) inUse(ctx context.Context, d detachment) (bool, *corev1.Node)
 	}
 	if asked {
 		node, isCurrent := s.nodeSince(ctx, name, d.due)
+		// Kubernetes takes a volume off volumesAttached before it detaches, also when it forces that. So its own detaches never wait.
 		mounted := node != nil && slices.Contains(c.Scope.Mounted(node), d.handle)
 		if !isCurrent {
 			return mounted, nil

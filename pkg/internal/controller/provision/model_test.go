@@ -25,6 +25,8 @@ import (
 
 // The model check drives the real provisioner through random orders of replies, crashes, rollbacks, changes of class
 // and node, deletions and namesakes, under each habit of a driver.
+// Each write and each call is held until the model lets it through, so anything can come between two of them.
+// A seed does not fix the order of goroutines: add -count 20 if a failure does not come back at once.
 
 var (
 	modelSeed  = flag.Int("model-seed", 0, "the first seed of the model check")

@@ -18,6 +18,7 @@ import (
 )
 
 // calls is the resizer's reason to keep a volume: a call for it is running, or may still land.
+// Only a provisioner in the same process learns of it.
 type calls struct {
 	// running counts the calls by the volume's handle.
 	running syncx.Map[string, int]

@@ -189,6 +189,7 @@ func (rs *openRecords) expired(now time.Time, keep func(types.UID) bool) []types
 }
 
 // oldestBeyond returns the records for which there is no room. The caller holds rs.mu.
+// An attachment that vanishes after that is detached only if this term lasts.
 func (rs *openRecords) oldestBeyond(uids []types.UID, room int) []types.UID {
 	if len(uids) <= room {
 		return nil

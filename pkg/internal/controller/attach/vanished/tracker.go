@@ -4,6 +4,8 @@
 // that races with the attacher's first patch removes the attachment although it has the finalizer,
 // while its publish is under way. The Tracker keeps a stand-in for such an attachment and detaches
 // that. The attacher's journal carries it over a change of leader, and the Reader tells other roles.
+//
+// A note on the PV in place of that journal would cost a request for every volume, and an inline volume has no PV.
 package vanished
 
 import (

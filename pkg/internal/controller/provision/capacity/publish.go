@@ -170,6 +170,7 @@ func targetOf(object *storagev1.CSIStorageCapacity) target {
 }
 
 // request keeps the csi.storage.k8s.io/ parameters, as upstream does for this call.
+// It has no templates, which need a claim.
 func request(class *storagev1.StorageClass, segment topology.Segment) *csi.GetCapacityRequest {
 	r := &csi.GetCapacityRequest{Parameters: maps.Clone(class.Parameters)}
 	maps.DeleteFunc(r.Parameters, func(key, _ string) bool { return strings.HasPrefix(key, wellknown.Prefix) })

@@ -125,6 +125,7 @@ func (k *Keeper) classChanged(old, now *storagev1.StorageClass) {
 }
 
 // copyFor returns the copy of a PV's claim, or "" if that claim has not been seen.
+// An edit is missed if the claim is deleted before any leader has seen it.
 func (k *Keeper) copyFor(pv *corev1.PersistentVolume) string {
 	ref := pv.Spec.ClaimRef
 	if ref == nil {

@@ -134,6 +134,7 @@ func (t *Tally) keptIn(namespace string) string {
 func topic(namespace string) string { return "trash/" + namespace }
 
 // Admit returns why a namespace gets no new volume of a class for now, or nil.
+// All of its trash counts, whatever the class. Nothing is deleted early to make room.
 func (t *Tally) Admit(namespace string, class *storagev1.StorageClass) error {
 	limit := translate.TrashLimit(class)
 	t.mu.Lock()

@@ -20,7 +20,8 @@ export GOLANGCI_LINT_CACHE ?= $(shell go env GOCACHE)/golangci-lint$(subst /,-,$
 # With the tag that the sidecar is built with, nothing is compiled twice.
 TEST = go test -vet=off -tags grpcnotrace
 TAGS = grpcnotrace,drivers,node,peer,release
-GENERATED = deploy docs/flags.md docs/values.md docs/permissions.md go.mod go.sum test/internal/harness/roles.json \
+GENERATED = deploy docs/flags.md docs/values.md docs/permissions.md docs/class-keys.md docs/events.md docs/annotations.md \
+	docs/metrics.md docs/plugin.md go.mod go.sum test/internal/harness/roles.json \
 	charts/outrigger/values.yaml charts/outrigger/values.schema.json charts/outrigger/templates/_roles.tpl
 
 .PHONY: help build image demo cluster test test-unit test-e2e test-race test-peer test-drivers test-node \
@@ -119,11 +120,12 @@ lint: ## Run go vet and golangci-lint on all code
 vulncheck: ## Look for published vulnerabilities in what the programs call; it needs Go's online database
 	go run golang.org/x/vuln/cmd/govulncheck@v1.10.0 -tags grpcnotrace ./cmd/...
 
-generate: ## Rewrite deploy/ and the generated tables
+generate: ## Rewrite deploy/ and the reference in docs/
 	go mod tidy
 	$(TEST) ./pkg/app -run TestFlagTableIsCurrent -count=1 -update
 	go run -tags grpcnotrace ./pkg/internal/roles/generate
 	go run ./test/cmd/valuesdoc
+	go run -tags grpcnotrace ./test/cmd/referencedoc
 	$(WITH_TOOLS) helm template outrigger charts/outrigger --namespace outrigger \
 		--set driver.name=csi.example.com --set driver.image=example.com/csi-driver:1.0 > deploy/outrigger.yaml
 

@@ -31,7 +31,13 @@ driver:
 # for that node (`--node-deployment`), with no election and no attacher.
 # @schema {enum: [Deployment, DaemonSet]}
 mode: Deployment
-# Leave the workload, its ServiceAccount and its roles to a parent chart, which includes the named templates.
+# Leave the workload, its ServiceAccount and its roles to a parent chart, which includes these named templates with
+# `.Subcharts.outrigger` as their argument: `outrigger.container` in the pod's `containers`, `outrigger.volumes` in its
+# `volumes`, `outrigger.driverProbe` in the driver's container, `outrigger.clusterRules` in a ClusterRole's `rules`, and
+# `outrigger.namespaceRules` in those of a Role in the release's namespace. Each gives the items of a list, but the probe's
+# gives the field `livenessProbe` under `liveness.enabled`. If `socket.volumeName` names a volume that the pod has, only
+# `recycler.podTemplate` needs `outrigger.volumes`. Roles in other namespaces still come from this chart, bound to
+# `serviceAccount.name`, and so do the CSIDriver, classes and monitoring objects that you turn on.
 embedded: false
 # Not read by this chart. It is there for the `condition` of a parent chart's dependency.
 enabled: true
@@ -128,7 +134,12 @@ recycler:
   namespace: ""
   # The image of the wiping pod. Empty means the flag's default.
   image: ""
-  # A Pod manifest that the wiping pod starts from.
+  # A Pod manifest that the wiping pod starts from. Outrigger sets its name, namespace, `activeDeadlineSeconds`, the
+  # volume `vol` and `restartPolicy: Never`. It has at most one container, whose image defaults to `recycler.image`.
+  # `command` or `args` replaces the built-in script, and must exit with 0 only if the volume is empty. `vol` is at `/scrub`
+  # unless you mount it elsewhere, with no `subPath`, no `readOnly` and no other mount inside it. The container's
+  # `securityContext`, or a user for the pod, replaces the default. `automountServiceAccountToken` is false unless set.
+  # The rest is kept. An unknown field, or a breach of these rules, stops Outrigger at start.
   podTemplate: {}
   # The base of a wipe's deadline. Empty means the flag's default.
   # @schema {$ref: '#/definitions/duration'}

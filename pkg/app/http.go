@@ -73,7 +73,9 @@ func (p *process) serve(flag, address string, mux *http.ServeMux) error {
 	return nil
 }
 
-// gather returns the process's metrics and those of the present roles.
+// gather returns the process's metrics and those of the present roles. `make generate` copies client-go's to docs/metrics.md:
+//
+//   - `rest_client_*` (`host`, and `method` and `code` or `verb`): Requests to the API server: their number, time and size.
 func (p *process) gather() ([]*dto.MetricFamily, error) {
 	registries := prometheus.Gatherers{p.metrics, prometheus.GathererFunc(gatherClientMetrics)}
 	if s := p.current.Load(); s != nil {

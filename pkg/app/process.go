@@ -34,8 +34,6 @@ import (
 	"github.com/csi-outrigger/outrigger/pkg/internal/translate"
 )
 
-const usage = "Outrigger provisions, attaches, resizes, snapshots and deletes the volumes of a CSI driver.\n\nUsage: outrigger [flags]\n\n"
-
 // Run is the sidecar with the given arguments. It returns nil after ctx has ended
 // and it has stopped in good order, and an error only for a mistake that a restart
 // would not mend: outages of the API server or the driver are waited out. Help and

@@ -29,14 +29,9 @@ func (s *session) auditCommand() *cobra.Command {
 	var output format
 	var ignore, unignore []string
 	cmd := &cobra.Command{
-		Use:   "audit [DRIVER]",
-		Short: "Show how the backend differs from the cluster",
-		Long: `Show the report that Outrigger stores under --audit-interval: volumes and snapshots that are missing or not named in
-this cluster, publications without an attachment, and sizes that differ. If the driver cannot list, it has what Outrigger
-gave up or retained. -n reads only that namespace's reports.
-
-The exit code is 0 if there is no finding, 2 if there is one, 3 while a difference awaits a second pass,
-and 1 on an error or if the driver could not list its volumes. Unlisted and RetainedVolume do not count as findings for it.`,
+		Use:               "audit [DRIVER]",
+		Short:             "Show how the backend differs from the cluster",
+		Long:              auditHelp,
 		Example:           "  kubectl outrigger audit csi.example.com --ignore vol-0a1b --ignore 'other-cluster-*'",
 		Args:              cobra.MaximumNArgs(1),
 		ValidArgsFunction: s.completeDriver,
@@ -51,7 +46,7 @@ and 1 on an error or if the driver could not list its volumes. Unlisted and Reta
 	}
 	output.addTo(cmd)
 	cmd.Flags().StringArrayVar(&ignore, "ignore", nil,
-		"Mark a handle as another cluster's or as dealt with, or with a * at its end all that start so")
+		"Mark a handle as another cluster's or as dealt with, or with a star at its end all that start so")
 	cmd.Flags().StringArrayVar(&unignore, "unignore", nil, "Take such a mark away. It shows after two passes")
 	return cmd
 }
@@ -187,12 +182,11 @@ func (s *session) adoptCommand() *cobra.Command {
 	var req adopt.Request
 	var dryRun bool
 	cmd := &cobra.Command{
-		Use:   "adopt HANDLE --class CLASS [--claim NAME]",
-		Short: "Make a PV for a volume that the audit has found",
-		Long: `Make a PV with policy Retain for a volume that is not named in this cluster, so that it can be looked at, used or deleted.
-Only the claim of --claim can bind to it, or without that flag none.
-It refuses a volume that may be that of an existing PV, under another spelling of its handle.`,
-		Args: cobra.ExactArgs(1),
+		Use:     "adopt HANDLE --class CLASS [--claim NAME]",
+		Short:   "Make a PV for a volume that the audit has found",
+		Long:    adoptHelp,
+		Example: "  kubectl outrigger adopt vol-000007 --class fast",
+		Args:    cobra.ExactArgs(1),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			req.Handle = args[0]
 			plan, err := s.adopt(cmd, req, dryRun)
@@ -210,7 +204,7 @@ It refuses a volume that may be that of an existing PV, under another spelling o
 	flags.StringVar(&req.Class, "class", "", "A StorageClass of the driver, for the PV's file system, mount options and Secrets")
 	flags.StringVar(&req.Claim, "claim", "", "The claim, in the namespace of -n, that the PV is reserved for")
 	flags.StringVar((*string)(&req.AccessMode), "access-mode", string(corev1.ReadWriteOnce), "The PV's access mode, unless that claim exists")
-	flags.BoolVar(&req.Block, "block", false, "The volume is a raw block device")
+	flags.BoolVar(&req.Block, "block", false, "The volume is a raw block device, which a mount could format")
 	flags.Func("size", "The volume's size, if the driver does not tell", func(value string) (err error) {
 		req.Size, err = resource.ParseQuantity(value)
 		return err

@@ -18,12 +18,9 @@ func (s *session) explainCommand() *cobra.Command {
 	var output format
 	var everywhere bool
 	cmd := &cobra.Command{
-		Use:   "explain (pvc/NAME | pv/NAME | pod/NAME | volumesnapshot/NAME | statefulset/NAME | deployment/NAME)",
-		Short: "Say where a claim, a volume, a pod, a snapshot or a workload is stuck, why, and what to do",
-		Long: `Walk from a pod through its claim, class, PV, attachment and node to the driver's Lease and journal.
-It only reads, and works with upstream's sidecars too.
-
-The exit code is 0 if all is well, 2 if it is stuck, 3 if it is waiting, and 1 on an error.`,
+		Use:               "explain (pvc/NAME | pv/NAME | pod/NAME | volumesnapshot/NAME | statefulset/NAME | deployment/NAME)",
+		Short:             "Say where a claim, a volume, a pod, a snapshot or a workload is stuck, why, and what to do",
+		Long:              explainHelp,
 		Example:           "  kubectl outrigger explain pvc/data -n shop\n  kubectl outrigger explain pod/web-0 -o json",
 		ValidArgsFunction: s.completeTarget,
 		RunE: func(cmd *cobra.Command, args []string) error {
@@ -115,11 +112,10 @@ func (s *session) statusCommand() *cobra.Command {
 	var everywhere, rollback bool
 	cmd := &cobra.Command{
 		Use:   "status [DRIVER]",
-		Short: "Show each driver's leader, volumes, failures, trash and journal",
-		Long: `Show, for each CSI driver: its leaders, counts by state, what is failing, what is in the trash, the
-volumes that Outrigger retained, and the open journal records. It covers all namespaces unless -n is given.
-
-The exit code is 0 if nothing is failing, 2 if something is, and 1 on an error.`,
+		Short: "Show each driver's leaders, volumes, failures, trash and unfinished requests",
+		Long:  statusHelp,
+		Example: `  kubectl outrigger status
+  kubectl outrigger status csi.example.com --rollback`,
 		Args:              cobra.MaximumNArgs(1),
 		ValidArgsFunction: s.completeDriver,
 		RunE: func(cmd *cobra.Command, args []string) error {
@@ -139,7 +135,7 @@ The exit code is 0 if nothing is failing, 2 if something is, and 1 on an error.`
 				status.Drivers = slices.DeleteFunc(status.Drivers, func(d *diagnose.Driver) bool { return d.Name != args[0] })
 				status.Unassigned = nil
 				if len(status.Drivers) == 0 {
-					return fmt.Errorf("there is no sign of a driver %q; leave the name out to see them all", args[0])
+					return fmt.Errorf("found no driver %q; leave the name out to see them all", args[0])
 				}
 			}
 			if status.Failing() {
@@ -231,12 +227,10 @@ func counts(byState map[string]int) string {
 func (s *session) doctorCommand() *cobra.Command {
 	var output format
 	cmd := &cobra.Command{
-		Use:   "doctor [DRIVER]",
-		Short: "Check a driver's installation, before a migration or after",
-		Long: `Check each CSI driver's sidecars, their election and permissions, and its classes, and say what to do.
-It only reads.
-
-The exit code is 0 if it finds nothing, 2 if it finds something, and 1 on an error.`,
+		Use:               "doctor [DRIVER]",
+		Short:             "Check a driver's installation, before a migration or after",
+		Long:              doctorHelp,
+		Example:           "  kubectl outrigger doctor csi.example.com",
 		Args:              cobra.MaximumNArgs(1),
 		ValidArgsFunction: s.completeDriver,
 		RunE: func(cmd *cobra.Command, args []string) error {

@@ -17,11 +17,9 @@ func (s *session) dismissCommand() *cobra.Command {
 	var timeout time.Duration
 	cmd := &cobra.Command{
 		Use: "dismiss NAME", Short: "Give up a volume, a detach or a snapshot that Outrigger keeps asking the driver about",
-		Long: `Give up, now, a call that Outrigger repeats although nobody waits for its result.
-The message that tells of the wait has the name. Nothing is deleted in the backend, and a Warning names what may be left there.
-
-The exit code is 0 once the sidecar has given it up, 3 if it has not yet, and 1 on an error.`,
-		Args: cobra.ExactArgs(1), ValidArgsFunction: cobra.NoFileCompletions,
+		Long:    dismissHelp,
+		Example: "  kubectl outrigger dismiss pvc-e643b82a-2fa3-4011-94db-1b627e2ce723",
+		Args:    cobra.ExactArgs(1), ValidArgsFunction: cobra.NoFileCompletions,
 		RunE: func(cmd *cobra.Command, args []string) error {
 			finder, err := s.finder()
 			if err != nil {

@@ -44,12 +44,7 @@ func (s *session) migrateCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "migrate [-f FILE]",
 		Short: "Rewrite a driver's manifests to run Outrigger",
-		Long: `Replace the csi-provisioner and csi-attacher containers in a driver's manifests with Outrigger,
-and add the RBAC that it needs. With --controllers=all, csi-resizer, csi-snapshotter, the health monitor
-and livenessprobe go too. Every other line stays as it is, and so does a node plugin. The result goes to
-standard output and the notes to standard error. It also works as Helm's post-renderer and as a KRM function.
-
-Only --check contacts the cluster. It changes nothing, and its exit code is 2 if it finds something.`,
+		Long:  migrateHelp,
 		Example: `  kubectl outrigger migrate -f controller.yaml | diff controller.yaml -
   helm get manifest my-driver -n storage | kubectl outrigger migrate -n storage --check
   helm get manifest my-driver -n storage | kubectl outrigger migrate -n storage --output=policy | kubectl apply -f -
@@ -95,7 +90,7 @@ func (m *migration) bind(flags *pflag.FlagSet, version string) {
 	flags.BoolVarP(&m.inPlace, "in-place", "i", false, "Rewrite the file instead of printing it")
 	flags.StringSliceVar(&m.Controllers, "controllers", nil, "The sidecars to replace: "+sidecarChoices)
 	flags.StringVar(&m.Image, "image", defaultImage(version), "Outrigger's image")
-	flags.StringVar(&m.Driver, "driver", "", "The driver's name, if the manifests do not tell it; it narrows the journal's RBAC")
+	flags.StringVar(&m.Driver, "driver", "", "The driver's name, or several with commas, if the manifests do not tell it")
 	flags.StringSliceVar(&m.FromVersions, "from-version", nil,
 		"Upstream's releases, if the images do not tell them, as provisioner=v4.0.1,attacher=v3.5.0; a version alone is the provisioner's")
 	flags.StringArrayVar(&m.Args, "arg", nil, "A flag to add to Outrigger's, as --arg=--audit-interval=1h; repeat it for more")
@@ -203,11 +198,9 @@ func (s *session) rbacCommand() *cobra.Command {
 	var opts migrate.Options
 	var account, file string
 	cmd := &cobra.Command{
-		Use:   "rbac --driver NAME --service-account NAME",
-		Short: "Print the permissions that Outrigger uses",
-		Long: `Print roles and bindings with the permissions that Outrigger uses, apart from Secrets. It is for a driver whose
-operator lets you change only the sidecars' images. With -f, it leaves out what the roles and bindings in
-that file grant already. No cluster is contacted.`,
+		Use:     "rbac --driver NAME --service-account NAME",
+		Short:   "Print the permissions that Outrigger uses",
+		Long:    rbacHelp,
 		Example: "  kubectl outrigger rbac --driver csi.example.com -n storage --service-account csi-controller | kubectl apply -f -",
 		Args:    cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {

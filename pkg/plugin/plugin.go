@@ -37,14 +37,20 @@ type session struct {
 	exit int
 }
 
-// Run runs the plugin with a command line, the program's name first, and returns its exit code.
-func Run(ctx context.Context, version string, args []string, stdin io.Reader, stdout, stderr io.Writer) int {
-	s := &session{version: version, kube: genericclioptions.NewConfigFlags(true), exit: exitOK}
+func newSession(version string) *session {
+	return &session{version: version, kube: genericclioptions.NewConfigFlags(true), exit: exitOK}
+}
+
+// Commands returns the root of the plugin's commands, for their help.
+func Commands() *cobra.Command { return newSession("").rootCommand() }
+
+func (s *session) rootCommand() *cobra.Command {
 	root := &cobra.Command{
 		Use:           "kubectl-outrigger",
 		Short:         "Explain stuck volumes, restore deleted claims and move a CSI driver to Outrigger",
+		Long:          rootHelp,
 		Annotations:   map[string]string{cobra.CommandDisplayNameAnnotation: "kubectl outrigger"},
-		Version:       version,
+		Version:       s.version,
 		SilenceUsage:  true,
 		SilenceErrors: true,
 	}
@@ -55,6 +61,13 @@ func Run(ctx context.Context, version string, args []string, stdin io.Reader, st
 	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
 		return fmt.Errorf("%w; see `%s --help`", err, cmd.CommandPath())
 	})
+	return root
+}
+
+// Run runs the plugin with a command line, the program's name first, and returns its exit code.
+func Run(ctx context.Context, version string, args []string, stdin io.Reader, stdout, stderr io.Writer) int {
+	s := newSession(version)
+	root := s.rootCommand()
 	// kubectl completes a plugin's arguments by running kubectl_complete-<plugin>.
 	if strings.HasPrefix(filepath.Base(args[0]), "kubectl_complete-") {
 		args = append([]string{args[0], cobra.ShellCompRequestCmd}, args[1:]...)

@@ -36,12 +36,10 @@ func (s *session) restoreCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "restore (pvc/NAME | PV | volumesnapshot/NAME | --all)",
 		Short: "Bring back a deleted claim, PV or VolumeSnapshot",
-		Long: `Recreate a deleted claim and bind it to its old volume, which no other claim can take meanwhile.
-The claim gets its old name, labels, annotations and request. For a PV, -n gives it another namespace.
-A PV that was deleted is made again, also while a pod uses it.
-If it is interrupted, run it again, or undo it with --cancel.`,
+		Long:  restoreHelp,
 		Example: `  kubectl outrigger restore pvc/data -n shop
   kubectl outrigger restore pvc/data-db-0 -n shop --replace
+  kubectl outrigger restore volumesnapshot/monday -n shop
   kubectl outrigger restore --all -n shop --dry-run
   kubectl outrigger restore pvc-0b7e1c52-93f4-4a41-b0a3-6f1d2c8e9a77 --as data-restored`,
 		ValidArgsFunction: s.completeTrash,
@@ -49,9 +47,9 @@ If it is interrupted, run it again, or undo it with --cancel.`,
 	}
 	o.output.addTo(cmd)
 	// This hides kubectl's --as, which gets another name.
-	cmd.Flags().StringVar(&o.name, "as", "", "Name of the new claim (default: the old one's)")
+	cmd.Flags().StringVar(&o.name, "as", "", "Name of the new claim or VolumeSnapshot (default: the old one's)")
 	cmd.Flags().StringVar(s.kube.Impersonate, "impersonate", "", "User to act as: kubectl's --as")
-	cmd.Flags().DurationVar(&o.timeout, "timeout", time.Minute, "How long to wait for each claim to be bound")
+	cmd.Flags().DurationVar(&o.timeout, "timeout", time.Minute, "How long to wait for each claim to be bound, or snapshot to be ready")
 	cmd.Flags().BoolVar(&o.all, "all", false, "Restore every claim and snapshot that the namespace has in the trash")
 	cmd.Flags().BoolVar(&o.replace, "replace", false, "Delete a claim that has taken the name, and keep its volume")
 	cmd.Flags().BoolVar(&o.cancel, "cancel", false, "Undo a restore that was interrupted")

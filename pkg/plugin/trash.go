@@ -23,7 +23,7 @@ import (
 func (s *session) trashCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "trash",
-		Short: "List the volumes and snapshots in their delete-after period, and change their deadlines",
+		Short: "List the deleted volumes and snapshots that are still kept, and change their deadlines",
 		Args:  cobra.NoArgs,
 		RunE:  func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
 	}
@@ -49,6 +49,8 @@ func (s *session) trashListCommand() *cobra.Command {
 	var everywhere, onlySnapshots bool
 	cmd := &cobra.Command{
 		Use: "list", Short: "List a namespace's deleted volumes and snapshots", Args: cobra.NoArgs,
+		Long:    trashListHelp,
+		Example: "  kubectl outrigger trash list -A",
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			client, namespace, err := s.connect()
 			if err != nil {
@@ -206,13 +208,15 @@ func (s *session) selectTrash(cmd *cobra.Command, args []string, all bool, takes
 func (in selection) isEmpty() bool { return len(in.pvs)+len(in.snapshots.contents) == 0 }
 
 func (s *session) trashKeepCommand() *cobra.Command {
-	return s.trashEditCommand("keep", "Keep a volume or snapshot for good", trash.CanKeep, func(cmd *cobra.Command, in selection) error {
+	cmd := s.trashEditCommand("keep", "Keep a volume or snapshot for good", trash.CanKeep, func(cmd *cobra.Command, in selection) error {
 		kept, err := in.apply(cmd, trash.Keep)
 		for _, pv := range kept {
 			fmt.Fprintf(cmd.OutOrStdout(), "pv/%s is kept for good. To give it a claim again: kubectl outrigger restore %[1]s\n", pv.Name)
 		}
 		return errors.Join(err, in.snapshots.keep(cmd))
 	})
+	cmd.Long, cmd.Example = trashKeepHelp, "  kubectl outrigger trash keep pvc/data -n shop"
+	return cmd
 }
 
 func (s *session) trashExtendCommand() *cobra.Command {
@@ -224,6 +228,7 @@ func (s *session) trashExtendCommand() *cobra.Command {
 		}
 		return errors.Join(err, in.snapshots.extend(cmd, by))
 	})
+	cmd.Long, cmd.Example = trashExtendHelp, "  kubectl outrigger trash extend pvc/data -n shop --by 7d"
 	cmd.Flags().Func("by", "How much longer to keep it, such as 90m, 72h or 7d", func(value string) (err error) {
 		by, err = translate.ParseDuration(value)
 		return err
@@ -257,10 +262,7 @@ func (s *session) trashPurgeCommand() *cobra.Command {
 		until := time.Now().Add(timeout)
 		return errors.Join(failed, s.purgeSnapshots(cmd, in.snapshots, until), s.awaitPurged(cmd, watcher, purged, until))
 	})
-	cmd.Long = `End a volume's delete-after period.
-As at its deadline, Outrigger keeps it if another PV needs its storage, or may do so.
-
-The exit code is 0 if all is deleted, 2 if a volume is kept, 3 if a deletion still waits, and 1 on an error.`
+	cmd.Long, cmd.Example = trashPurgeHelp, "  kubectl outrigger trash purge pvc/data -n shop"
 	cmd.Flags().BoolVarP(&yes, "yes", "y", false, "Do not ask")
 	cmd.Flags().BoolVar(&onlySnapshots, "snapshots", false, "Purge only snapshots. Without it, --all --yes purges only volumes")
 	cmd.Flags().DurationVar(&timeout, "timeout", 30*time.Second, "How long to wait for the deletion")

@@ -8,7 +8,10 @@ import (
 	"k8s.io/apimachinery/pkg/util/validation"
 )
 
-// AttacherFinalizer is upstream's finalizer on a driver's VolumeAttachments and their PVs.
+// AttacherFinalizer returns upstream's finalizer for a driver.
+//
+//   - `external-attacher/<driver>` (on a VolumeAttachment and its PV): Holds both until the volume is detached.
+//     In the driver's name, a dash replaces all but letters and digits.
 func AttacherFinalizer(driver string) string {
 	return "external-attacher/" + sanitize(driver)
 }

@@ -2,12 +2,12 @@ package wellknown
 
 // Names of ClassPlaceWithSource.
 const (
-	// AnnTopology, on a VolumeSnapshotContent, says where its snapshot can be restored: topology
-	// labels as in "zone=a,rack=1", with ";" between alternatives. It holds for any copy of the content too.
+	// AnnTopology (on a snapshot content): Where its snapshot can be restored: node labels as in `zone=a,rack=1`, with `;` between
+	// alternatives. It holds for any copy of the content too. You may set it. Outrigger writes none over 8 KiB.
 	AnnTopology = Prefix + "topology"
-	// AnnTakenBy, on a claim under --node-deployment, is the claim's UID and the node whose sidecar makes the copy.
+	// AnnTakenBy (on a claim): Under `--node-deployment`, the claim's UID and the node whose sidecar makes the clone or the restore.
 	AnnTakenBy = Prefix + "taken-by"
 
-	// ReasonPlacedWithSource tells a claim where its volume is, and what that means for its pod.
+	// ReasonPlacedWithSource (Normal on a claim): Where the clone or the restore is, and what to check if its pod stays Pending.
 	ReasonPlacedWithSource = "PlacedWithSource"
 )

@@ -1,6 +1,6 @@
 package wellknown
 
-// AnnPolicyControllers, on an admission policy, lists the sidecars whose images it swaps, as in --controllers.
+// AnnPolicyControllers (on an admission policy): The sidecars whose images it swaps, as in `--controllers`.
 const AnnPolicyControllers = Prefix + "controllers"
 
 // PolicyName names the admission policy, and its binding, for the pods of one service account.

@@ -13,6 +13,8 @@ import (
 	"testing"
 
 	"k8s.io/apimachinery/pkg/util/sets"
+
+	lists "github.com/csi-outrigger/outrigger/test/released"
 )
 
 type step struct {
@@ -40,36 +42,33 @@ func readSource(t *testing.T) source {
 		t.Fatal(err)
 	}
 	found, files := source{map[string]step{}, map[string]bool{}}, token.NewFileSet()
-	var nodes []ast.Node
+	var parsed []*ast.File
 	for _, path := range slices.DeleteFunc(paths, func(path string) bool { return strings.HasSuffix(path, "_test.go") }) {
 		file, err := parser.ParseFile(files, path, nil, 0)
 		if err != nil {
 			t.Fatal(err)
 		}
+		parsed = append(parsed, file)
 		for node := range ast.Preorder(file) {
-			nodes = append(nodes, node)
+			found.addStep(node)
 			if filepath.Base(path) != "advice.go" && makesUpAdvice(node) {
 				t.Errorf("%s: advice must come from a constant, so that this test can see it", files.Position(node.Pos()))
 			}
 		}
 	}
-	positions := codePositions(nodes)
-	for _, node := range nodes {
-		found.add(node, positions)
+	for _, argument := range lists.CodeArguments(parsed) {
+		found.codes[textOf(argument)] = true
 	}
 	return found
 }
 
-func (s source) add(node ast.Node, codePositions map[string]int) {
-	switch node := node.(type) {
-	case *ast.ValueSpec:
-		if kind := types.ExprString(node.Type); kind == "harmless" || kind == "lastResort" {
-			s.steps[node.Names[0].Name] = step{textOf(node.Values[0]), kind == "lastResort"}
-		}
-	case *ast.CallExpr:
-		if i, takesCode := codePositions[calleeOf(node)]; takesCode && textOf(node.Args[i]) != "" {
-			s.codes[textOf(node.Args[i])] = true
-		}
+func (s source) addStep(node ast.Node) {
+	spec, isValue := node.(*ast.ValueSpec)
+	if !isValue {
+		return
+	}
+	if kind := types.ExprString(spec.Type); kind == "harmless" || kind == "lastResort" {
+		s.steps[spec.Names[0].Name] = step{textOf(spec.Values[0]), kind == "lastResort"}
 	}
 }
 
@@ -87,25 +86,6 @@ func makesUpAdvice(node ast.Node) bool {
 		return isStep(calleeOf(node)) || takesStep && textOf(node.Args[i]) != ""
 	}
 	return false
-}
-
-// codePositions has, by the name of each function with a parameter named code, which of them that is.
-func codePositions(nodes []ast.Node) map[string]int {
-	positions := map[string]int{}
-	for _, node := range nodes {
-		function, isFunction := node.(*ast.FuncDecl)
-		if !isFunction {
-			continue
-		}
-		var parameters []*ast.Ident
-		for _, field := range function.Type.Params.List {
-			parameters = append(parameters, field.Names...)
-		}
-		if i := slices.IndexFunc(parameters, func(p *ast.Ident) bool { return p.Name == "code" }); i >= 0 {
-			positions[function.Name.Name] = i
-		}
-	}
-	return positions
 }
 
 func calleeOf(call *ast.CallExpr) string {

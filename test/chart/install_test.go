@@ -138,7 +138,7 @@ func TestTheDefaultsRunALifecycle(t *testing.T) {
 }
 
 func TestTheAuditWorksWithTheChartsRulesAndEveryQueriedMetricExists(t *testing.T) {
-	s := cluster.Scenario(t, harness.Setup{Capabilities: testdriver.CapAll | testdriver.CapListSnapshots})
+	s := cluster.Scenario(t, harness.Setup{Capabilities: testdriver.CapAll | testdriver.CapListSnapshots | testdriver.CapVolumeCondition})
 	s.Driver.AddVolume(testdriver.Volume{})
 	s.Driver.AddSnapshot(testdriver.Snapshot{})
 	node := s.Node("n", "a")

@@ -40,5 +40,5 @@ func TestStatusSaysWhenARollbackIsClean(t *testing.T) {
 	if d := got.Drivers[0]; d.Claims["Bound"] != 2 || d.Trash[0].Volume != trashed.Name || !d.Rollback.Clean {
 		t.Errorf("got %+v", got)
 	}
-	s.says("status absent.example.com", failed, "no sign of a driver")
+	s.says("status absent.example.com", failed, "found no driver")
 }

@@ -1,5 +1,6 @@
 # templates/prometheusrule.yaml makes rules of these. SELECTOR becomes the release's
 # label matchers, and "needs" names an entry of the template "outrigger.features".
+# `make generate` copies the alerts to docs/metrics.md. A "note" is only for that page.
 - alert: OutriggerAbsent
   expr: absent(outrigger_build_info{SELECTOR})
   for: 10m
@@ -12,6 +13,7 @@
   for: 5m
   severity: warning
   summary: The CSI driver in pod {{ $labels.pod }} does not answer.
+  note: That pod gives up its Leases, so a healthy standby carries on.
   runbook: Read the log of the driver's container in that pod, then the sidecar's, which says why the socket cannot be used.
 
 - alert: OutriggerRoleOff
@@ -34,6 +36,7 @@
   for: 5m
   severity: warning
   summary: An object in the queue {{ $labels.name }} has been waiting or failing for {{ $value | humanizeDuration }}.
+  note: One tenant's bad claim is enough.
   runbook: Run "kubectl outrigger status" to find the object, and "kubectl outrigger explain" on it for the cause and the fix.
 
 - alert: OutriggerDriverErrors
@@ -43,6 +46,7 @@
   for: 15m
   severity: warning
   summary: Most calls of {{ $labels.method_name }} fail.
+  note: Aborted does not count, since some drivers answer so while they work. Where it lasts, OutriggerWorkStuck fires.
   runbook: Run "kubectl get events -A --field-selector type=Warning" for the driver's words, then check the backend, its quota and its credentials.
 
 - alert: OutriggerUnmountAwaited
@@ -58,6 +62,7 @@
   for: 15m
   severity: warning
   summary: Pod {{ $labels.pod }} provisions without the journal, so a crash can leak a volume.
+  note: The journal is where Outrigger saves each request before it calls the driver. `journal.mode=auto` lets it run without.
   runbook: Grant the rule that the sidecar's log prints at start, and restart the pod.
 
 - alert: OutriggerJournalUnusable
@@ -66,7 +71,7 @@
   for: 5m
   severity: critical
   summary: Pod {{ $labels.pod }} cannot read or write its journal, so no volume is created.
-  runbook: Read the sidecar's log for the cause, such as RBAC, a quota on ConfigMaps or a newer format. Do not delete the journal, as its records are the only trace of half-made volumes.
+  runbook: Read the sidecar's log for the cause, such as RBAC, a quota on ConfigMaps or a newer format. Do not delete the journal, as the requests that it holds are the only trace of half-made volumes.
 
 - alert: OutriggerJournalFilling
   needs: journal
@@ -74,7 +79,7 @@
   for: 15m
   severity: warning
   summary: The journal of pod {{ $labels.pod }} is over 80% full. New claims wait once it is full.
-  runbook: Run "kubectl outrigger status" for the open records, and fix the class or the backend that keeps them from settling.
+  runbook: Run "kubectl outrigger status" for the open records, which are unfinished requests, and fix the class or the backend that makes them fail.
 
 - alert: OutriggerVolumeUnsettled
   needs: journal
@@ -82,7 +87,7 @@
   for: 5m
   severity: warning
   summary: A volume has been neither created nor ruled out for {{ $value | humanizeDuration }}.
-  runbook: Run "kubectl outrigger status" for the record and its claim. Get the driver to answer CreateVolume before the record is given up.
+  runbook: Run "kubectl outrigger status" for the unfinished request and its claim. Get the driver to answer CreateVolume before Outrigger gives the request up.
 
 - alert: OutriggerVolumeGivenUp
   needs: journal
@@ -128,3 +133,21 @@
   severity: warning
   summary: The audit concludes nothing.
   runbook: Run "kubectl outrigger audit", or read the sidecar's log, for the reason.
+
+- alert: OutriggerVolumeUnhealthy
+  needs: healthmonitor
+  expr: outrigger_unhealthy_volumes{SELECTOR} > 0
+  for: 5m
+  severity: warning
+  summary: The driver reports {{ $value }} volumes as {{ $labels.status }}.
+  note: Only a driver that reports health has this metric.
+  runbook: Run "kubectl get events -A --field-selector reason=VolumeConditionAbnormal" for the claims and the driver's words. Back up their data if you can, and do not delete the claims.
+
+- alert: OutriggerHealthCheckFailing
+  needs: healthmonitor
+  expr: outrigger_health_check_failing{SELECTOR} == 1
+  for: 1h
+  severity: warning
+  summary: Asking the driver for its volumes' health fails, so a problem can go unseen.
+  note: Only a driver that reports health has this metric.
+  runbook: Read the sidecar's log for the driver's error, then check the backend.

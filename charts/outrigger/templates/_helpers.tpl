@@ -57,6 +57,7 @@ roles: {{ toJson $roles }}
 granted: {{ toJson $granted }}
 attacher: {{ has "attacher" $roles }}
 auditor: {{ has "auditor" $roles }}
+healthmonitor: {{ has "healthmonitor" $granted }}
 journal: {{ and $journals (ne .Values.journal.mode "off") }}
 perNode: {{ $perNode }}
 notOnNode: {{ not $perNode }}

@@ -75,7 +75,8 @@ func (d *Connection) registerOperations(name string) {
 		labels = append(labels, "migrated")
 	}
 	d.operations = prometheus.NewHistogramVec(prometheus.HistogramOpts{
-		Name: "csi_sidecar_operations_seconds", Help: "Duration of calls to the CSI driver.",
+		Name:        "csi_sidecar_operations_seconds",
+		Help:        "Duration of calls to the CSI driver. One that replaces an in-tree plugin has the label migrated too.",
 		ConstLabels: prometheus.Labels{"driver_name": name},
 		Buckets:     []float64{.1, .25, .5, 1, 2.5, 5, 10, 15, 25, 50, 120, 300, 600},
 	}, labels)

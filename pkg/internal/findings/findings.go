@@ -17,21 +17,29 @@ type Kind string
 
 // The kinds.
 const (
-	MissingVolume   Kind = "MissingVolume"
+	// MissingVolume: The backend does not have a PV's volume. Restore it from a backup.
+	MissingVolume Kind = "MissingVolume"
+	// MissingSnapshot: The backend does not have a content's snapshot.
 	MissingSnapshot Kind = "MissingSnapshot"
-	// StrayPublication is a volume of this cluster that is published to a node without an attachment.
+	// StrayPublication: A volume of this cluster is attached to a node that no VolumeAttachment explains. Detach it, unless another
+	// cluster uses it.
 	StrayPublication Kind = "StrayPublication"
-	SizeDiffers      Kind = "SizeDiffers"
-	UnnamedVolume    Kind = "UnnamedVolume"
-	UnnamedSnapshot  Kind = "UnnamedSnapshot"
-	// Unlisted is a volume or a snapshot that the list lacks, without proof that it is gone.
+	// SizeDiffers: A volume's size is not its PV's. Correct the PV.
+	SizeDiffers Kind = "SizeDiffers"
+	// UnnamedVolume: No PV here has this volume's handle. Find its owner, then adopt or ignore it.
+	UnnamedVolume Kind = "UnnamedVolume"
+	// UnnamedSnapshot: No content here has this snapshot's handle. Find its owner, or ignore it.
+	UnnamedSnapshot Kind = "UnnamedSnapshot"
+	// Unlisted: The driver's list lacks a volume or a snapshot, which does not prove that it is gone.
 	Unlisted Kind = "Unlisted"
-	// UnhealthyVolume is one that the driver reports a problem with.
+	// UnhealthyVolume: The driver reports a problem with the volume.
 	UnhealthyVolume Kind = "UnhealthyVolume"
-	// These are what Outrigger has left in the backend, where no list can show a leak.
-	GivenUpVolume   Kind = "GivenUpVolume"
+	// GivenUpVolume: Outrigger gave up a volume that may exist, and the driver cannot list it. Look in the backend, then ignore it.
+	GivenUpVolume Kind = "GivenUpVolume"
+	// GivenUpSnapshot: Outrigger gave up a snapshot that may exist, and the driver cannot list it. Look in the backend, then ignore it.
 	GivenUpSnapshot Kind = "GivenUpSnapshot"
-	RetainedVolume  Kind = "RetainedVolume"
+	// RetainedVolume: Outrigger kept the volume. It is shown where no list can show a leak. Run `kubectl outrigger explain` on its PV.
+	RetainedVolume Kind = "RetainedVolume"
 )
 
 // Kinds returns them all, the most urgent first.

@@ -35,15 +35,15 @@ func NewMetrics(registry prometheus.Registerer) *Metrics {
 	}
 	gauge := func(name, help string) *prometheus.Desc { return prometheus.NewDesc(name, help, label, nil) }
 	m := &Metrics{
-		adds:    counter("workqueue_adds_total", "Keys that became ready."),
-		retries: counter("workqueue_retries_total", "Reconciles that must be repeated."),
-		waited:  histogram("workqueue_queue_duration_seconds", "Time from a key being ready to a worker taking it."),
-		worked:  histogram("workqueue_work_duration_seconds", "Time that a reconcile takes."),
-		depth:   gauge("workqueue_depth", "Keys that wait for a worker."),
-		undone:  gauge("workqueue_unfinished_work_seconds", "Time since the running reconciles became due, summed."),
-		longest: gauge("workqueue_longest_running_processor_seconds", "Time since the oldest running reconcile became due."),
-		failing: gauge("outrigger_queue_failing", "Keys that back off after a failure."),
-		oldest:  gauge("outrigger_queue_oldest_age_seconds", "Age of the oldest key that is queued, running or failing."),
+		adds:    counter("workqueue_adds_total", "Objects that became ready for a worker."),
+		retries: counter("workqueue_retries_total", "Tries that must be repeated."),
+		waited:  histogram("workqueue_queue_duration_seconds", "Time from an object being ready to a worker taking it."),
+		worked:  histogram("workqueue_work_duration_seconds", "Time that one try takes."),
+		depth:   gauge("workqueue_depth", "Objects that wait for a worker."),
+		undone:  gauge("workqueue_unfinished_work_seconds", "Time since the running tries became due, summed."),
+		longest: gauge("workqueue_longest_running_processor_seconds", "Time since the oldest running try became due."),
+		failing: gauge("outrigger_queue_failing", "Objects whose last try failed."),
+		oldest:  gauge("outrigger_queue_oldest_age_seconds", "Age of the oldest object that is queued, running or failing."),
 	}
 	registry.MustRegister(m.adds, m.retries, m.waited, m.worked, m)
 	return m

@@ -10,6 +10,19 @@ import (
 )
 
 // csiPrefix starts the class parameters that are for the sidecar and not the driver.
+// `make generate` copies this list to docs/class-keys.md.
+//
+//   - `csi.storage.k8s.io/fstype`: The file system. The default is `--default-fstype`.
+//   - `csi.storage.k8s.io/<kind>-secret-name`: The Secret for one kind of call: `provisioner`, `controller-publish`,
+//     `node-stage`, `node-publish`, `controller-expand`, `node-expand` or `controller-modify`. It may use `${pv.name}`,
+//     `${pvc.namespace}`, `${pvc.name}` and `${pvc.annotations['k']}`. There are no other tokens and no defaults, or a tenant
+//     could name another's Secret. The Secret's values must be UTF-8.
+//   - `csi.storage.k8s.io/<kind>-secret-namespace`: That Secret's namespace. It may use `${pv.name}` and `${pvc.namespace}`.
+//   - `csi.storage.k8s.io/secret-name`: The Secret for each kind that has none of its own.
+//   - `csi.storage.k8s.io/secret-namespace`: That Secret's namespace.
+//   - `fstype`: Deprecated. It is honoured, and still sent to the driver.
+//   - `csiProvisionerSecretName`: Deprecated, like its `Namespace` and the same for `csiControllerPublish`, `csiNodeStage`
+//     and `csiNodePublish`. They are honoured, and still sent to the driver.
 const csiPrefix = "csi.storage.k8s.io/"
 
 // secretKind is one of the seven uses of a Secret. Old is the stem of its deprecated keys, if it has any.

@@ -132,14 +132,14 @@ func logFailure(message, kind string) func(context.Context, string, error, time.
 func registerMetrics(env *role.Env, running *atomic.Pointer[attacher]) {
 	env.Registry.MustRegister(prometheus.NewGaugeFunc(prometheus.GaugeOpts{
 		Name: "outrigger_unmount_wait_oldest_age_seconds",
-		Help: "How long the oldest detach that waits for an unmount has waited. 0 if none does.",
+		Help: "How long the oldest detach that waits for an unmount has waited, or 0. A deleted attachment counts from its deletion.",
 	}, func() float64 { return oldestUnmountWait(running.Load()) }))
 	if !env.Driver.Capabilities.Publish {
 		return
 	}
 	env.Registry.MustRegister(prometheus.NewGaugeFunc(prometheus.GaugeOpts{
 		Name: "outrigger_attacher_journal_usable",
-		Help: "0 while the attacher has no journal, or cannot read or write it.",
+		Help: "0 while the attacher has no journal, or cannot read or write it. Only for a driver that attaches.",
 	}, func() float64 {
 		if a := running.Load(); env.Journal.Store == nil || a != nil && a.vanished.Journal.Stats().Err != nil {
 			return 0

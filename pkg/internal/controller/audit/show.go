@@ -61,11 +61,11 @@ func newMetrics(registry prometheus.Registerer) *metrics {
 	options := func(name, help string) prometheus.GaugeOpts { return prometheus.GaugeOpts{Name: name, Help: help} }
 	byKind := []string{"kind"}
 	m := &metrics{
-		count:   prometheus.NewGaugeVec(options("outrigger_audit_findings", "Differences between the backend and the cluster."), byKind),
-		bytes:   prometheus.NewGaugeVec(options("outrigger_audit_finding_bytes", "Size of the storage that they are about."), byKind),
-		notices: prometheus.NewGaugeVec(options("outrigger_audit_notices", "Entries of the report that are no reason for an alert."), byKind),
-		failing: prometheus.NewGauge(options("outrigger_audit_failing", "1 if the latest pass concluded nothing, or could not be stored.")),
-		last:    prometheus.NewGauge(options("outrigger_audit_last_pass_timestamp_seconds", "When the latest pass ended.")),
+		count:   prometheus.NewGaugeVec(options("outrigger_audit_findings", "How backend and cluster differ. 0 on a standby."), byKind),
+		bytes:   prometheus.NewGaugeVec(options("outrigger_audit_finding_bytes", "Size of the storage that the findings are about."), byKind),
+		notices: prometheus.NewGaugeVec(options("outrigger_audit_notices", "Entries of the audit's report that raise no alert."), byKind),
+		failing: prometheus.NewGauge(options("outrigger_audit_failing", "1 if the latest audit concluded nothing, or could not be stored.")),
+		last:    prometheus.NewGauge(options("outrigger_audit_last_pass_timestamp_seconds", "When the latest audit ended.")),
 	}
 	registry.MustRegister(m.count, m.bytes, m.notices, m.failing, m.last)
 	m.reset()

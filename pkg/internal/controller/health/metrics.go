@@ -17,7 +17,9 @@ func newMetrics(registry prometheus.Registerer) *metrics {
 	m := &metrics{}
 	for _, status := range statuses() {
 		options := prometheus.GaugeOpts{
-			Name: "outrigger_unhealthy_volumes", Help: "Bound volumes that the driver reports as unhealthy, by their worst status.",
+			Name: "outrigger_unhealthy_volumes",
+			Help: "Bound volumes that the driver reports as unhealthy, by their worst status: DataLoss, Inaccessible, Degraded, " +
+				"or Abnormal if the driver tells no more. 0 on a standby.",
 			ConstLabels: prometheus.Labels{"status": string(status)},
 		}
 		registry.MustRegister(prometheus.NewGaugeFunc(options, func() float64 { return float64(m.unhealthy(status)) }))

@@ -40,12 +40,15 @@ func newMetrics(registry prometheus.Registerer, durable bool) *metrics {
 	gauge := func(name, help string, value func() float64) {
 		promauto.With(registry).NewGaugeFunc(prometheus.GaugeOpts{Name: name, Help: help}, value)
 	}
-	gauge("outrigger_journal_enabled", "1 if the journal survives a restart.", func() float64 { return oneIf(durable) })
-	gauge("outrigger_journal_usable", "0 while the journal cannot be read or written.", func() float64 { return oneIf(m.stats().Err == nil) })
+	gauge("outrigger_journal_enabled", "0 if the journal is off, or RBAC allows neither its ConfigMap nor its Lease.",
+		func() float64 { return oneIf(durable) })
+	gauge("outrigger_journal_usable", "0 while the journal cannot be read or written. 1 on a standby.",
+		func() float64 { return oneIf(m.stats().Err == nil) })
 	gauge("outrigger_journal_open_records", "Volumes that may exist without a PV.", func() float64 { return float64(m.stats().Open) })
 	gauge("outrigger_journal_size_bytes", "Compressed size of the journal.", func() float64 { return float64(m.stats().Bytes) })
-	gauge("outrigger_journal_limit_bytes", "Size at which the journal is full.", func() float64 { return float64(m.stats().Limit) })
-	gauge("outrigger_journal_oldest_record_age_seconds", "Age of the oldest open record.", m.oldestRecordAge)
+	gauge("outrigger_journal_limit_bytes", "Size at which the journal is full: 900 KiB in a ConfigMap, 160 KiB in a Lease. 0 on a standby.",
+		func() float64 { return float64(m.stats().Limit) })
+	gauge("outrigger_journal_oldest_record_age_seconds", "Age of the oldest request whose volume may exist without a PV.", m.oldestRecordAge)
 	return m
 }
 

@@ -17,8 +17,10 @@ type retainedVolumes struct {
 
 func newRetainedVolumes(c *cluster.Cluster, registry prometheus.Registerer) *retainedVolumes {
 	r := &retainedVolumes{cluster: c}
-	volumes := prometheus.GaugeOpts{Name: "outrigger_retained_volumes", Help: "Released PVs with the policy Retain, outside the trash."}
-	bytes := prometheus.GaugeOpts{Name: "outrigger_retained_bytes", Help: "Size of those volumes."}
+	volumes := prometheus.GaugeOpts{
+		Name: "outrigger_retained_volumes", Help: "Released PVs with the policy Retain, outside the trash. 0 on a standby.",
+	}
+	bytes := prometheus.GaugeOpts{Name: "outrigger_retained_bytes", Help: "Size of the retained volumes. 0 on a standby."}
 	registry.MustRegister(
 		prometheus.NewGaugeFunc(volumes, func() float64 { count, _ := r.measure(); return count }),
 		prometheus.NewGaugeFunc(bytes, func() float64 { _, size := r.measure(); return size }))

@@ -212,7 +212,7 @@ func (t *trash) awaitDeadline(ctx context.Context, c *content) error {
 
 // trashGauge is 0 on a standby, so that a sum counts each snapshot once.
 func trashGauge(k *kind, node string, leads *atomic.Bool) prometheus.Collector {
-	opts := prometheus.GaugeOpts{Name: "outrigger_trash_snapshots", Help: "Snapshots in their delete-after period."}
+	opts := prometheus.GaugeOpts{Name: "outrigger_trash_snapshots", Help: "Snapshots in the trash. 0 on a standby."}
 	return prometheus.NewGaugeFunc(opts, func() (count float64) {
 		if !leads.Load() {
 			return 0

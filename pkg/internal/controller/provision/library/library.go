@@ -149,7 +149,14 @@ func (p provisioner) Delete(_ context.Context, pv *corev1.PersistentVolume) erro
 // Metrics has the library's names. Outrigger does the counting, because the library would count each wait as a failure.
 type Metrics struct{ metrics metrics.Metrics }
 
-// NewMetrics registers them.
+// NewMetrics registers them. `make generate` copies this list to docs/metrics.md.
+//
+//   - controller_persistentvolumeclaim_provision_total (`class`, `source`): Claims that got their volume.
+//   - controller_persistentvolumeclaim_provision_failed_total (`class`, `source`): Failed tries to provision.
+//   - controller_persistentvolumeclaim_provision_duration_seconds (`class`, `source`): How long provisioning took.
+//   - controller_persistentvolume_delete_total (`class`): Deleted volumes.
+//   - controller_persistentvolume_delete_failed_total (`class`): Failed tries to delete.
+//   - controller_persistentvolume_delete_duration_seconds (`class`): How long deleting took.
 func NewMetrics(registry prometheus.Registerer) *Metrics {
 	m := metrics.New("controller")
 	registry.MustRegister(m.PersistentVolumeClaimProvisionTotal, m.PersistentVolumeClaimProvisionFailedTotal,

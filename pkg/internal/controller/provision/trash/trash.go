@@ -28,8 +28,8 @@ type Metrics struct {
 // NewMetrics registers them.
 func NewMetrics(registry prometheus.Registerer) *Metrics {
 	m := &Metrics{
-		volumes: prometheus.NewGauge(prometheus.GaugeOpts{Name: "outrigger_trash_volumes", Help: "Volumes in their delete-after period."}),
-		bytes:   prometheus.NewGauge(prometheus.GaugeOpts{Name: "outrigger_trash_bytes", Help: "Size of those volumes."}),
+		volumes: prometheus.NewGauge(prometheus.GaugeOpts{Name: "outrigger_trash_volumes", Help: "Volumes in the trash. 0 on a standby."}),
+		bytes:   prometheus.NewGauge(prometheus.GaugeOpts{Name: "outrigger_trash_bytes", Help: "Size of the trash's volumes. 0 on a standby."}),
 		refusals: prometheus.NewCounter(prometheus.CounterOpts{
 			Name: "outrigger_trash_limit_refusals_total", Help: "Tries of claims whose namespace was past its class's trash-limit.",
 		}),

@@ -114,7 +114,7 @@ func (v *view) checkClasses(r *Rollback, driver string) {
 }
 
 func (v *view) checkVolumes(r *Rollback, driver string) {
-	var deleted, renamed, trashed, delayed, wiping []string
+	var unprotected, deleted, renamed, trashed, delayed, wiping []string
 	for i := range v.Volumes {
 		pv := &v.Volumes[i]
 		inTrash := cluster.IsTrashed(pv)
@@ -129,12 +129,15 @@ func (v *view) checkVolumes(r *Rollback, driver string) {
 			trashed = append(trashed, pv.Name)
 		case pv.Annotations[wellknown.AnnAttempt] != "" && v.awaitedByClaim(pv):
 			renamed = append(renamed, pv.Name)
+		case hasDelay && deletes && released(pv):
+			unprotected = append(unprotected, pv.Name)
 		case hasDelay && deletes:
 			delayed = append(delayed, pv.Name)
 		case pv.Annotations[wellknown.AnnWiping] != "":
 			wiping = append(wiping, pv.Name)
 		}
 	}
+	r.block("Volumes that are not protected yet, which upstream would erase at once", unprotected)
 	r.block("Deleted PVs in the trash, whose volumes would leak", deleted)
 	r.block("Unbound PVs that are not named after their claim's UID, whose claims upstream would give a second volume", renamed)
 	r.note("Volumes that would stay in the trash for good", trashed)

@@ -10,6 +10,8 @@ import (
 	"k8s.io/utils/ptr"
 
 	"github.com/csi-outrigger/outrigger/pkg/internal/findings"
+	"github.com/csi-outrigger/outrigger/pkg/internal/mark"
+	"github.com/csi-outrigger/outrigger/pkg/internal/translate"
 	"github.com/csi-outrigger/outrigger/pkg/wellknown"
 )
 
@@ -125,14 +127,29 @@ func (t *tally) countSnapshots() {
 	}
 }
 
-// checkSnapshots looks for the doubts that upstream would drop at the driver's next error.
+// checkSnapshots looks for the doubts that upstream would drop at the driver's next error, and for the periods that it would ignore.
 func (v *view) checkSnapshots(r *Rollback, driver string) {
-	var inDoubt []string
+	var inDoubt, held, trashed, delayed []string
 	for _, c := range v.Contents {
-		if c.Spec.Driver == driver && c.Labels[wellknown.LabelInDoubt] != "" {
+		stage := mark.OfSnapshot(&c.ObjectMeta, c.Spec.VolumeSnapshotRef.UID).Stage
+		deletes := c.Spec.DeletionPolicy == snapshotv1.VolumeSnapshotContentDelete
+		period, mistyped := translate.SnapshotPeriod(&c.ObjectMeta, nil)
+		isOwedTime := stage == mark.Trashed || stage != mark.Expired && (period > 0 || mistyped != nil)
+		switch {
+		case c.Spec.Driver != driver:
+		case c.Labels[wellknown.LabelInDoubt] != "":
 			inDoubt = append(inDoubt, c.Name)
+		case isOwedTime && deletes && c.DeletionTimestamp != nil:
+			held = append(held, c.Name)
+		case stage == mark.Trashed:
+			trashed = append(trashed, c.Name)
+		case isOwedTime && deletes:
+			delayed = append(delayed, c.Name)
 		}
 	}
+	r.block("Contents in the trash that have the policy Delete, whose snapshots upstream would erase at once", held)
+	r.note("Contents that would stay in the trash for good", trashed)
+	r.note("Contents that would lose their delete-after period", delayed)
 	r.block("Contents whose snapshots may be unfinished, and could leak", append(inDoubt, v.GroupsInDoubt[driver]...))
 	if leader := v.leader(wellknown.RoleSnapshotter, driver); leader != nil && leader.Sidecar == Outrigger {
 		v.checkRead(r, Contents, Groups)

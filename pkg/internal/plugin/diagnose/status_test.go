@@ -5,7 +5,9 @@ import (
 	"strings"
 	"testing"
 
+	snapshotv1 "github.com/kubernetes-csi/external-snapshotter/client/v8/apis/volumesnapshot/v1"
 	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/csi-outrigger/outrigger/pkg/internal/plugin/diagnose"
 	"github.com/csi-outrigger/outrigger/pkg/wellknown"
@@ -58,8 +60,23 @@ func TestARollbackIsCleanOnlyIfThatIsCertain(t *testing.T) {
 			func(w *world) { w.Journals = []diagnose.Journal{{Driver: driver, Damage: "bad"}} }, false, "Unreadable",
 		},
 		"a deleted PV in the trash": {func(w *world) { w.terminate(w.pv, wellknown.FinalizerProvisioner) }, false, "would leak: vol"},
-		"a later name, unbound":     {func(w *world) { w.laterName(corev1.VolumeAvailable) }, false, "second volume: vol"},
-		"a later name, half bound":  {func(w *world) { w.laterName(corev1.VolumeBound) }, false, "second volume: vol"},
+		"a PV that is not protected yet": {func(w *world) {
+			w.pv.Spec.PersistentVolumeReclaimPolicy = corev1.PersistentVolumeReclaimDelete
+			w.pv.Annotations = map[string]string{wellknown.AnnDeleteAfter: "7d"}
+		}, false, "erase at once: vol"},
+		"a snapshot with a period": {protectedContent(func(*content) {}), true, "period: monday"},
+		"a snapshot that is only held": {
+			protectedContent(func(c *content) { c.DeletionTimestamp = new(metav1.Now()) }), false, "erase at once: monday",
+		},
+		"a snapshot's copy in the trash": {protectedContent(func(c *content) {
+			c.Spec.DeletionPolicy = snapshotv1.VolumeSnapshotContentRetain
+			c.Annotations = map[string]string{wellknown.AnnMarkedFor: "/", wellknown.AnnDeleteAt: "2030-01-02T15:00:00Z"}
+		}), true, "for good: monday"},
+		"a snapshot whose time is over": {protectedContent(func(c *content) {
+			c.DeletionTimestamp, c.Annotations = new(metav1.Now()), map[string]string{wellknown.AnnMarkedFor: "/", wellknown.AnnWaited: "7d"}
+		}), true, ""},
+		"a later name, unbound":    {func(w *world) { w.laterName(corev1.VolumeAvailable) }, false, "second volume: vol"},
+		"a later name, half bound": {func(w *world) { w.laterName(corev1.VolumeBound) }, false, "second volume: vol"},
 		"a later name, bound": {
 			func(w *world) { w.laterName(corev1.VolumeBound); w.Claims[0].Spec.VolumeName = "vol" }, true, "",
 		},
@@ -87,4 +104,13 @@ func TestARollbackIsCleanOnlyIfThatIsCertain(t *testing.T) {
 			t.Errorf("%s: got %+v", name, got)
 		}
 	}
+}
+
+type content = snapshotv1.VolumeSnapshotContent
+
+func protectedContent(edit func(*content)) func(*world) {
+	c := content{ObjectMeta: metav1.ObjectMeta{Name: "monday", Labels: map[string]string{wellknown.LabelClassDeleteAfter: "1h"}}}
+	c.Spec.Driver, c.Spec.DeletionPolicy = driver, snapshotv1.VolumeSnapshotContentDelete
+	edit(&c)
+	return func(w *world) { w.Contents = append(w.Contents, c) }
 }

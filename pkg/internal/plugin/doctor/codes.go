@@ -4,7 +4,8 @@ package doctor
 //
 //   - BesideCSISidecars: Outrigger stands by, because upstream's `csi-sidecars` runs for the same driver.
 //   - BothSidecars: Upstream's container and Outrigger both run one role.
-//   - ClassKeyIgnored: A class has a `csi-outrigger.io/` key, and upstream's provisioner runs and ignores it.
+//   - ClassKeyIgnored: A class has a `csi-outrigger.io/` key, and upstream's provisioner runs and ignores it. Or it has
+//     mutable keys, which do not follow their labels because Outrigger is not the resizer.
 //   - ClassKeyMistyped: A class has a wrong `csi-outrigger.io/` key or value.
 //   - GroupCRDsTooOld: The cluster serves group snapshots only as `v1beta1`, which Outrigger does not read.
 //   - JournalOff: The sidecar has `--journal=off`, so a crash can leak a volume.

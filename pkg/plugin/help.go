@@ -36,6 +36,7 @@ erases nothing, but setting its policy to Delete can destroy the data of another
 sidecars. Lines with "!" stand in the way, because upstream would:
 
 - erase a PV's data by deleting another with the same storage. Wait, or set that one's policy to Retain.
+- erase a volume or a snapshot in the trash that still has the policy Delete.
 - leak the volume of an open record, or a snapshot whose call has no known outcome. Wait for Outrigger.
 - leave a volume attached whose VolumeAttachment is gone. Wait for the detach.
 - attach while a detach that got no answer can still take effect. Wait for --late-call-wait.

@@ -309,7 +309,11 @@ func (s *Server) list(r Request) runtime.Object {
 func (r Request) selects(obj *unstructured.Unstructured) bool {
 	values := fields.Set{}
 	for _, wanted := range r.selector.Requirements() {
-		values[wanted.Field], _, _ = unstructured.NestedString(obj.Object, strings.Split(wanted.Field, ".")...)
+		path := strings.Split(wanted.Field, ".")
+		if r.Resource == "events" && wanted.Field == "source" {
+			path = append(path, "component")
+		}
+		values[wanted.Field], _, _ = unstructured.NestedString(obj.Object, path...)
 	}
 	return r.selector.Matches(values)
 }

@@ -29,6 +29,8 @@ type playedDriver struct {
 	add func(healthyCluster) (unlisted []string)
 	// leak is the handle of a leaked volume, and leakListedAs what the report says instead.
 	leak, leakListedAs string
+	// cannotProveLoss is for one whose lost volume stays Unlisted.
+	cannotProveLoss bool
 	// then checks what is peculiar to the driver.
 	then func(healthyCluster)
 }
@@ -54,7 +56,7 @@ func realDrivers() map[string]playedDriver {
 		},
 		"vSphere": {
 			Setup: named("csi.vsphere.vmware.com", listsBoth, testdriver.ListsOnlyAttached|testdriver.ListsFirstNode),
-			add:   addVSphereDisk, leak: "leak", then: checkVSphereUUID,
+			add:   addVSphereDisk, leak: "leak", then: checkVSphereUUID, cannotProveLoss: true,
 		},
 		"Azure Disk": {
 			Setup: named("disk.csi.azure.com", listsBoth, testdriver.ListsInUpperCase|testdriver.AlwaysGivesToken),
@@ -216,6 +218,9 @@ func (s healthyCluster) expectLeaksAndLosses(d playedDriver, snapshot string) {
 	var want []string
 	if d.Capabilities&testdriver.CapList != 0 {
 		s.Driver.Drop(handleOf(s.attached))
+	}
+	// A driver that is known to list only attached volumes may merely have lost the attachment.
+	if d.Capabilities&testdriver.CapList != 0 && !d.cannotProveLoss {
 		want = append(want, "MissingVolume "+handleOf(s.attached))
 	}
 	if d.leak != "" {

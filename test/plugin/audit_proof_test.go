@@ -156,7 +156,7 @@ func TestWithoutAListTheReportKeepsWhatOutriggerGaveUpOrRetained(t *testing.T) {
 	s.Delete(&warning)
 	s.sidecar.Start()
 	s.expectFound("GivenUpVolume "+name, "RetainedVolume "+handleOf(pv))
-	s.says("audit "+s.DriverName, stuck, "for "+s.Namespace+"/data", "MaybeShared")
+	s.says("audit "+s.DriverName, stuck, "for "+s.Namespace+"/data", "MaybeShared", "it may hold data")
 	s.expectAlerts("OutriggerBackendDiffers")
 	s.run("audit", s.DriverName, "--ignore", name)
 	s.expectFound("RetainedVolume " + handleOf(pv))

@@ -72,7 +72,7 @@ func (c Client) EachHealth(ctx context.Context, pageSize int32, visit func(handl
 	}
 	const name = "ControllerListVolumeHealth"
 	noteEntry := func(entry *csi.VolumeHealth) bool { return note(entry.GetVolumeId(), healthIn(entry, nil)) }
-	return c.readPages(name, func(token string) (string, int, error) {
+	return c.readList(name, pageSize, func(token string, pageSize int32) (string, int, error) {
 		request := &csi.ControllerListVolumeHealthRequest{MaxEntries: pageSize, StartingToken: token}
 		page, err := call(ctx, c, name, c.controller().ControllerListVolumeHealth, request, nil, false)
 		return page.GetNextToken(), countNew(page.GetEntries(), noteEntry), err

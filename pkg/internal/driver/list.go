@@ -7,7 +7,6 @@ import (
 	"maps"
 	"math"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
@@ -97,12 +96,15 @@ func (c Client) ValidateVolume(ctx context.Context, handle string) error {
 	return err
 }
 
-// ListsSnapshot reports whether the list for one ID has an entry for it. Unlike FindSnapshot, it gives NotFound only if the driver does.
-func (c Client) ListsSnapshot(ctx context.Context, id string) (bool, error) {
+// SnapshotsListedFor returns the IDs in the list for one ID. Unlike FindSnapshot, it gives NotFound only if the driver does.
+func (c Client) SnapshotsListedFor(ctx context.Context, id string) (listed []string, _ error) {
 	reply, err := call(ctx, c, "ListSnapshots", c.controller().ListSnapshots, &csi.ListSnapshotsRequest{SnapshotId: id}, nil, false)
-	return slices.ContainsFunc(reply.GetEntries(), func(entry *csi.ListSnapshotsResponse_Entry) bool {
-		return strings.HasSuffix("/"+strings.ToLower(entry.GetSnapshot().GetSnapshotId()), "/"+strings.ToLower(id))
-	}), err
+	for _, entry := range reply.GetEntries() {
+		if found := entry.GetSnapshot().GetSnapshotId(); found != "" {
+			listed = append(listed, found)
+		}
+	}
+	return listed, err
 }
 
 func countNew[Entry any](entries []Entry, visit func(Entry) bool) (added int) {

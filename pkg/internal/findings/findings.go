@@ -93,6 +93,9 @@ type Report struct {
 	Tried     time.Time `json:"tried"`
 	Volumes   Section   `json:"volumes"`
 	Snapshots Section   `json:"snapshots,omitzero"`
+
+	// MarksEnd says that a list of volumes has ended as CSI asks, without a token. It is stored beside the report, as the sightings are.
+	MarksEnd bool `json:"-"`
 }
 
 // Section is the part about volumes or about snapshots.
@@ -146,8 +149,11 @@ type Finding struct {
 	HasOwnSource bool `json:"hasOwnSource,omitempty"`
 	// Proof is that of something missing. Older releases stored none.
 	Proof Proof `json:"proof,omitempty"`
-	// Detail says why a volume is unhealthy or retained, or under which name it was given up.
+	// Detail says why a volume is unhealthy or retained, or what to heed about it.
 	Detail string `json:"detail,omitempty"`
+	// Name is that under which it was given up, and MayBeShared says that to delete it could erase what something else needs.
+	Name        string `json:"name,omitempty"`
+	MayBeShared bool   `json:"mayBeShared,omitempty"`
 	// Context and Topology are what a PV for an unnamed volume needs.
 	Context  map[string]string   `json:"context,omitempty"`
 	Topology []map[string]string `json:"topology,omitempty"`
@@ -161,6 +167,7 @@ const (
 
 	volumeSightingsKey   = "volumes.seen"
 	snapshotSightingsKey = "snapshots.seen"
+	marksEndKey          = "volumes.end-marked"
 
 	format1 = "1"
 )
@@ -172,6 +179,10 @@ func Write(cm *corev1.ConfigMap, report Report) error {
 		cm.Data = map[string]string{}
 	}
 	cm.Data[formatKey], cm.Data[reportKey] = format1, string(encoded)
+	delete(cm.Data, marksEndKey)
+	if report.MarksEnd {
+		cm.Data[marksEndKey] = "true"
+	}
 	if cm.BinaryData == nil {
 		cm.BinaryData = map[string][]byte{}
 	}
@@ -193,6 +204,7 @@ func Read(cm *corev1.ConfigMap) (report Report, _ error) {
 	if err := json.Unmarshal([]byte(cm.Data[reportKey]), &report); err != nil {
 		return Report{}, fmt.Errorf("the report in ConfigMap %s/%s is damaged, until the next pass replaces it: %w", cm.Namespace, cm.Name, err)
 	}
+	report.MarksEnd = cm.Data[marksEndKey] == "true"
 	report.Volumes.Sightings = readSightings(cm.BinaryData, volumeSightingsKey)
 	report.Snapshots.Sightings = readSightings(cm.BinaryData, snapshotSightingsKey)
 	return report, nil

@@ -140,8 +140,12 @@ func (e *Events) Warning(object corev1.ObjectReference, reason, message string) 
 
 // WarnNow is Warning for a caller that must not go on before the event is stored.
 func (e *Events) WarnNow(ctx context.Context, object corev1.ObjectReference, reason, message string) error {
+	return e.warnNow(ctx, object, reason, message, Fact{})
+}
+
+func (e *Events) warnNow(ctx context.Context, object corev1.ObjectReference, reason, message string, fact Fact) error {
 	message = Clean(message, 1024)
-	key := eventKey{object, corev1.EventTypeWarning, reason, message, Fact{}}
+	key := eventKey{object, corev1.EventTypeWarning, reason, message, fact}
 	if err := e.awaitBudget(ctx, false); err != nil {
 		return err
 	}

@@ -43,8 +43,6 @@ type auditor struct {
 	report             findings.Report
 	extras             extras
 	volumes, snapshots memory
-	// marksEnd says that a list of volumes has ended as CSI asks, without a token.
-	marksEnd bool
 	// warned is when each missing volume's PV last got a Warning.
 	warned map[string]time.Time
 }
@@ -98,10 +96,7 @@ func (a *auditor) rest(ctx context.Context, pause time.Duration) bool {
 
 // resume takes the stored report for the last pass. It reports false for one of an older release, which lacks proof.
 func (a *auditor) resume(ctx context.Context) (isCurrent bool) {
-	stored, err := a.store.report(ctx)
-	if err != nil && ctx.Err() == nil {
-		klog.FromContext(ctx).Info("The audit starts without its last report", "reason", err.Error())
-	}
+	stored := a.lastReport(ctx)
 	stored.Driver, stored.Node = a.cluster.Scope.Driver, a.cluster.Scope.Node
 	isCurrent = true
 	for _, s := range []*findings.Section{&stored.Volumes, &stored.Snapshots} {
@@ -115,6 +110,29 @@ func (a *auditor) resume(ctx context.Context) (isCurrent bool) {
 	a.report = stored
 	a.volumes, a.snapshots = recall(a.keys, stored.Volumes), recall(a.keys, stored.Snapshots)
 	return isCurrent
+}
+
+// lastReport waits until the ConfigMap can be read: the next pass would overwrite what only that remembers.
+func (a *auditor) lastReport(ctx context.Context) findings.Report {
+	cm, err := a.store.get(ctx)
+	for pause := time.Second; err != nil; pause = min(2*pause, secondLook) {
+		if ctx.Err() == nil {
+			a.metrics.failing.Set(1)
+			klog.FromContext(ctx).Error(nil, "The audit waits for its last report", "reason", report.Sentence(err))
+		}
+		if !syncx.Sleep(ctx, min(pause, a.interval)) {
+			return findings.Report{}
+		}
+		cm, err = a.store.get(ctx)
+	}
+	if cm.ResourceVersion == "" {
+		return findings.Report{}
+	}
+	stored, err := findings.Read(cm)
+	if err != nil {
+		klog.FromContext(ctx).Info("The audit starts without its last report", "reason", err.Error())
+	}
+	return stored
 }
 
 // pass reports whether another is worth making soon.

@@ -71,14 +71,15 @@ func (p *healthPass) note(handle string, health driver.Health) {
 }
 
 func (p *healthPass) readList(ctx context.Context) error {
-	if err := p.driver.EachHealth(ctx, p.pageSize, p.note); err != nil && !errors.Is(err, driver.ErrUnmarkedEnd) {
+	err := p.driver.EachHealth(ctx, p.pageSize, p.note)
+	if err != nil && !errors.Is(err, driver.ErrUnmarkedEnd) {
 		return err
 	}
 	unlisted := slices.DeleteFunc(slices.Collect(maps.Keys(p.problems)), func(handle string) bool { return p.answered[handle] })
 	switch able := p.driver.Capabilities; {
 	case able.GetsHealth():
 		return p.askAbout(ctx, unlisted)
-	case able.ListHealth:
+	case able.ListHealth && err == nil:
 		// That list leaves out healthy volumes, and there is nothing else to ask.
 		for _, handle := range unlisted {
 			delete(p.problems, handle)

@@ -4,7 +4,7 @@ import (
 	"cmp"
 	"context"
 	"os"
-	"regexp"
+	"slices"
 	"strings"
 	"time"
 
@@ -62,7 +62,7 @@ func (a *auditor) retainedVolumes() (found []findings.Finding) {
 	return found
 }
 
-// givenUp adds the Warnings that are there now to those that it has seen. One goes only when it is ignored, or a PV has its handle.
+// givenUp adds the Warnings that are there now to those that it has seen. One goes only when it is ignored, or an object has its handle.
 func (a *auditor) givenUp(ctx context.Context, kind findings.Kind, reason string) ([]findings.Finding, error) {
 	ignored, err := a.store.ignoreList(ctx)
 	if err != nil {
@@ -73,25 +73,87 @@ func (a *auditor) givenUp(ctx context.Context, kind findings.Kind, reason string
 		return nil, err
 	}
 	var all []findings.Finding
-	has := map[string]bool{}
+	indexOf := map[string]int{}
 	add := func(f findings.Finding) {
 		isSettled := ignored.Covers(f) || kind == findings.GivenUpVolume && len(pvs.matching(f.Handle)) > 0
-		if !has[f.Handle] && !isSettled && len(all) < maxFindings {
-			all, has[f.Handle] = append(all, f), true
+		if i, has := indexOf[f.Handle]; has {
+			all[i].MayBeShared = all[i].MayBeShared || f.MayBeShared
+		} else if !isSettled && len(all) < maxFindings {
+			indexOf[f.Handle], all = len(all), append(all, f)
 		}
 	}
 	for _, f := range a.extras[kind].found {
 		add(f)
 	}
 	err = a.eachWarning(ctx, reason, func(e *corev1.Event) {
-		if f, found := givenUpIn(e, kind); found {
-			add(f)
+		if g, found := report.GivenUpIn(e); found {
+			add(findings.Finding{
+				Kind: kind, Handle: cmp.Or(g.Handle, g.Name), Name: g.Name, Object: g.Content, Claim: g.Claim,
+				MayBeShared: g.MayBeShared, FirstSeen: e.CreationTimestamp.UTC(),
+			})
 		}
 	})
 	if err != nil {
 		return nil, cannotRead("the Warnings "+reason, err)
 	}
+	if kind == findings.GivenUpSnapshot {
+		return a.describeSnapshots(ctx, all), nil
+	}
+	for i, f := range all {
+		all[i].Detail = detailOfGivenUp(f, a.useOfVolume(f))
+	}
 	return all, nil
+}
+
+// useOfVolume names a PV whose volume could be taken for one that was given up, or is "".
+func (a *auditor) useOfVolume(f findings.Finding) string {
+	pv := a.cluster.Volumes.Get(f.Name)
+	if pv == nil {
+		return ""
+	}
+	return "PV " + pv.Name + " is in use under that name: keep its volume " + report.Clean(a.cluster.Scope.Handle(pv), 256)
+}
+
+// describeSnapshots drops those whose handles the cluster names. It keeps all if it cannot tell, since their Warnings expire.
+func (a *auditor) describeSnapshots(ctx context.Context, all []findings.Finding) []findings.Finding {
+	if len(all) == 0 {
+		return nil
+	}
+	c, err := a.readContents(ctx)
+	if err == nil {
+		all = slices.DeleteFunc(all, func(f findings.Finding) bool {
+			e := c.expected[f.Handle]
+			return c.named[f.Handle] || e != nil && c.wanted[e.Object]
+		})
+	}
+	for i, f := range all {
+		var use string
+		switch {
+		case err != nil:
+			use = "the contents cannot be read, and one may be using it"
+		case c.wanted[f.Object]:
+			use = "content " + f.Object + " is in use under that name: keep its snapshot"
+		}
+		all[i].Detail = detailOfGivenUp(f, use)
+	}
+	return all
+}
+
+// detailOfGivenUp takes no words from the Warning, and always has a caution: whoever can write to its namespace may have made it.
+func detailOfGivenUp(f findings.Finding, use string) string {
+	caution := "it may hold data"
+	if f.MayBeShared {
+		caution = "deleting it could erase another's data"
+	}
+	var name string
+	switch {
+	case f.Name == f.Handle:
+		name = "that is its name, not its handle"
+		use = cmp.Or(use, "keep any whose handle this cluster names")
+	case f.Name != "":
+		name = "named " + f.Name
+	}
+	return strings.Join(slices.DeleteFunc([]string{name, use, caution}, func(part string) bool { return part == "" }), "; ")
 }
 
 func (a *auditor) eachWarning(ctx context.Context, reason string, visit func(*corev1.Event)) error {
@@ -119,22 +181,4 @@ func (a *auditor) eachWarning(ctx context.Context, reason string, visit func(*co
 func isFromThisHost(e *corev1.Event) bool {
 	host, err := os.Hostname()
 	return err != nil || strings.HasPrefix(e.ReportingInstance, strings.ReplaceAll(host, ".", "-")+"-")
-}
-
-// namesGivenUp reads the name, the handle and the claim with which such a Warning starts.
-var namesGivenUp = regexp.MustCompile(`(?:^Volume| volume| snapshot) ([^ ,]+)(?: \(handle (.+?)\))?(?: of claim ([^ ,]+))?[ ,]`)
-
-// givenUpIn takes no advice from the Warning: whoever can write to its namespace may have made it.
-func givenUpIn(e *corev1.Event, kind findings.Kind) (_ findings.Finding, found bool) {
-	parts := namesGivenUp.FindStringSubmatch(e.Message)
-	if parts == nil {
-		return findings.Finding{}, false
-	}
-	name, handle, claim := report.Clean(parts[1], 256), report.Clean(parts[2], 256), report.Clean(parts[3], 320)
-	f := findings.Finding{Kind: kind, Handle: cmp.Or(handle, name), Claim: claim, FirstSeen: e.CreationTimestamp.UTC()}
-	f.Detail = "named " + name
-	if handle == "" {
-		f.Detail = "that is its name; the handle is not known"
-	}
-	return f, true
 }

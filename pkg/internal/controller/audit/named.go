@@ -152,16 +152,18 @@ func isBeingDeleted(pv *corev1.PersistentVolume) bool {
 	return hasLostClaim(pv) && pv.Spec.PersistentVolumeReclaimPolicy == corev1.PersistentVolumeReclaimDelete
 }
 
-// stateOf returns a volume's state of attachment as the cache has it now.
+// stateOf returns a volume's state of attachment as the cache has it now. An attach that has not succeeded leaves it detached.
 func (a *auditor) stateOf(v *namedVolume) findings.State {
 	attachments := a.cluster.AttachmentsOf(v.handle)
+	isDetaching := len(attachments) == 0 && len(v.nodeIDs) > 0
 	for _, va := range attachments {
 		if va.Status.Attached && va.DeletionTimestamp == nil {
 			return findings.Attached
 		}
+		isDetaching = isDetaching || va.Status.Attached
 	}
-	if len(attachments) == 0 && len(v.nodeIDs) == 0 {
-		return findings.Detached
+	if isDetaching {
+		return 0
 	}
-	return 0
+	return findings.Detached
 }

@@ -27,6 +27,8 @@ type expected struct {
 	// listedAs is the handle of its entry, and isTwin says that this only resembles its own.
 	listedAs string
 	isTwin   bool
+	// mayBeListed says that an entry which it was not given may be it, so that to lack one proves nothing.
+	mayBeListed bool
 }
 
 // roll is all that one list is expected to have. It pairs other spellings with their objects, and judges what is absent.
@@ -36,6 +38,8 @@ type roll struct {
 	what             string
 	missing, unnamed findings.Kind
 	all              []*expected
+	// listsOnlyAttached says that to leave the list may only mean to lose an attachment.
+	listsOnlyAttached bool
 	// byWhole and byShortening index them in lower case. The second lacks those that a list has had by their own handles.
 	byWhole, byShortening map[key][]*expected
 }
@@ -77,8 +81,16 @@ func (r *roll) lookAlikes(listed string) []*expected {
 }
 
 // pair gives an entry to the first of the candidates that has none, or returns nil. The list must have ended.
-func (r *roll) pair(listed string, candidates []*expected) *expected {
-	_, wasUnnamed := r.tally.last.seen[r.tally.keys.ofFinding(findings.Finding{Kind: r.unnamed, Handle: listed})]
+func (r *roll) pair(entry findings.Finding, candidates []*expected) *expected {
+	entry.Kind = r.unnamed
+	// What is ignored is said to belong elsewhere.
+	if r.tally.ignored.Covers(entry) {
+		for _, e := range candidates {
+			r.doubtAbsence(e)
+		}
+		return nil
+	}
+	_, wasUnnamed := r.tally.last.seen[r.tally.keys.ofFinding(entry)]
 	i := slices.IndexFunc(candidates, func(e *expected) bool {
 		// Two that were listed side by side are two, and the one that is left must not hide the other's loss.
 		areTwo := wasUnnamed && r.wasListedByOwnHandle(e)
@@ -87,9 +99,12 @@ func (r *roll) pair(listed string, candidates []*expected) *expected {
 	if i < 0 {
 		return nil
 	}
-	candidates[i].listedAs, candidates[i].isTwin = listed, true
+	candidates[i].listedAs, candidates[i].isTwin = entry.Handle, true
 	return candidates[i]
 }
+
+// doubtAbsence is for one that resembles an entry which it cannot be given. If it has had its own entry, the two are two.
+func (r *roll) doubtAbsence(e *expected) { e.mayBeListed = !r.wasListedByOwnHandle(e) }
 
 // answer is what the driver says when it is asked about one handle.
 type answer int
@@ -128,6 +143,7 @@ func hasVanished(before findings.Sighting, state findings.State) bool {
 }
 
 // verdictOf judges what two lists in a row have lacked. A list that is not whole may have ended early.
+// A proof stays until it is listed or found again.
 func verdictOf(before findings.Sighting, state findings.State, said answer, isWhole bool) findings.Verdict {
 	isFreshProof := said == noEntry || said == cannotTell && isWhole
 	switch {
@@ -135,7 +151,7 @@ func verdictOf(before findings.Sighting, state findings.State, said answer, isWh
 		return findings.Exists
 	case said == notFound, before.Verdict == findings.GoneByNotFound:
 		return findings.GoneByNotFound
-	case hasVanished(before, state) && (isFreshProof || before.Verdict == findings.GoneByEarlierList):
+	case hasVanished(before, state) && isFreshProof, before.Verdict == findings.GoneByEarlierList:
 		return findings.GoneByEarlierList
 	case before.Verdict == findings.Exists && said == askLater:
 		return findings.Exists
@@ -175,6 +191,9 @@ func (e *expected) sightingAfter(before findings.Sighting) findings.Sighting {
 	now := findings.Sighting{ListedWhile: before.ListedWhile, ByOwnHandle: before.ByOwnHandle}
 	if e.listedAs == "" {
 		now.AbsentWhile, now.IsAccountedFor = e.state, e.isNeverListed && !e.mayHaveAnyHandle
+		if before.Verdict.Proof() != "" {
+			now.Verdict = before.Verdict
+		}
 		return now
 	}
 	isGuess := e.isTwin && e.mayHaveAnyHandle
@@ -199,8 +218,7 @@ func (r *roll) judgeAbsent(ctx context.Context, absent []*expected, ask question
 		if err != nil && said != notFound {
 			failure = err
 		}
-		before, _ := r.tally.last.sightings.Of(e.Handle)
-		verdict := verdictOf(before, e.state, said, isWhole)
+		verdict := r.verdictOn(e, said, isWhole)
 		r.record(e, verdict)
 		if verdict == findings.Exists {
 			existing = append(existing, e)
@@ -213,6 +231,19 @@ func (r *roll) judgeAbsent(ctx context.Context, absent []*expected, ask question
 	if failure != nil {
 		r.tally.note("the driver could not be asked about some %s that it does not list: %s", r.what, report.Clean(failure.Error(), 512))
 	}
+}
+
+func (r *roll) verdictOn(e *expected, said answer, isWhole bool) findings.Verdict {
+	before, _ := r.tally.last.sightings.Of(e.Handle)
+	if e.mayBeListed {
+		before.ListedWhile = 0
+	}
+	verdict := verdictOf(before, e.state, said, isWhole)
+	if verdict == findings.GoneByEarlierList && r.listsOnlyAttached {
+		e.Detail = "the driver lists only attached volumes, and has ceased to list this one: it is detached in the backend, or gone"
+		return findings.Unproved
+	}
+	return verdict
 }
 
 func (r *roll) record(e *expected, verdict findings.Verdict) {

@@ -7,8 +7,6 @@ import (
 	"strings"
 	"testing"
 
-	corev1 "k8s.io/api/core/v1"
-
 	"github.com/csi-outrigger/outrigger/pkg/internal/findings"
 )
 
@@ -60,7 +58,7 @@ func call(k keys, last memory, named, listed []string, ask question) (found []st
 	}
 	for _, handle := range listed {
 		f := findings.Finding{Kind: findings.UnnamedVolume, Handle: handle}
-		if !slices.Contains(named, handle) && r.pair(handle, r.lookAlikes(handle)) == nil && t.agree(&f) {
+		if !slices.Contains(named, handle) && r.pair(f, r.lookAlikes(handle)) == nil && t.agree(&f) {
 			t.add(f)
 		}
 	}
@@ -119,20 +117,6 @@ func TestANodeIsAStrayOnlyIfEachAttachmentHasAnother(t *testing.T) {
 		strays, isUnclear := straysAmong(strings.Fields(tc.listed), strings.Fields(tc.attached))
 		if got := fmt.Sprint(strays, isUnclear); got != tc.want {
 			t.Errorf("%+v: got %s", tc, got)
-		}
-	}
-}
-
-func TestEachWarningOfAGiveUpTellsWhatToLookFor(t *testing.T) {
-	for message, want := range map[string]string{
-		"Gave up on volume pvc-1 of claim shop/data, which the backend may hold without a PV.":           "pvc-1 shop/data",
-		"Gave up on volume pvc-1 (handle [ds] a.vmdk) of claim shop/data, which the backend holds":       "[ds] a.vmdk shop/data",
-		"Gave up on an earlier request for volume pvc-1 of claim shop/data, which had other parameters.": "pvc-1 shop/data",
-		"Volume pvc-1 (handle nas#srv#data) stays in the backend without its PV":                         "nas#srv#data ",
-		"Gave up on snapshot snapshot-1, which may exist in the backend":                                 "snapshot-1 ",
-	} {
-		if f, found := givenUpIn(&corev1.Event{Message: message}, findings.GivenUpVolume); !found || f.Handle+" "+f.Claim != want {
-			t.Errorf("%q gives %+v, want %q", message, f, want)
 		}
 	}
 }

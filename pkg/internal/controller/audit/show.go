@@ -115,14 +115,6 @@ func (s store) get(ctx context.Context) (*corev1.ConfigMap, error) {
 	return cm, nil
 }
 
-func (s store) report(ctx context.Context) (findings.Report, error) {
-	cm, err := s.get(ctx)
-	if err != nil || cm.ResourceVersion == "" {
-		return findings.Report{}, err
-	}
-	return findings.Read(cm)
-}
-
 func (s store) ignoreList(ctx context.Context) (findings.IgnoreList, error) {
 	cm, err := s.get(ctx)
 	if err != nil {

@@ -31,6 +31,8 @@ type contents struct {
 	expected map[string]*expected
 	// sources has the volumes that contents were taken of.
 	sources map[string]bool
+	// wanted has the names of the contents that are not being deleted.
+	wanted map[string]bool
 }
 
 // snapshotPass is the half of a pass that is about snapshots.
@@ -62,7 +64,8 @@ func (a *auditor) compareSnapshots(ctx context.Context, t *tally) (err error) {
 		return err
 	}
 	for _, snapshot := range p.lookAlikes {
-		if handle := snapshot.GetSnapshotId(); p.roll.pair(handle, p.roll.lookAlikes(handle)) == nil {
+		entry := findings.Finding{Handle: snapshot.GetSnapshotId(), Source: snapshot.GetSourceVolumeId()}
+		if p.roll.pair(entry, p.roll.lookAlikes(entry.Handle)) == nil {
 			p.findUnnamed(snapshot)
 		}
 	}
@@ -113,10 +116,13 @@ func (p *snapshotPass) findUnnamed(snapshot *csi.Snapshot) {
 }
 
 func (p *snapshotPass) ask(ctx context.Context, handle string) (answer, error) {
-	isListed, err := p.driver.ListsSnapshot(ctx, handle)
+	listed, err := p.driver.SnapshotsListedFor(ctx, handle)
+	isIt := func(id string) bool { return strings.HasSuffix("/"+strings.ToLower(id), "/"+strings.ToLower(handle)) }
 	switch {
-	case err != nil, isListed:
+	case err != nil, slices.ContainsFunc(listed, isIt):
 		return answerOf(err), err
+	case len(listed) > 0:
+		return cannotTell, nil // one of them may be it, in another spelling
 	case p.lists.FindsEverySnapshot:
 		return notFound, nil
 	}
@@ -127,7 +133,7 @@ func (p *snapshotPass) ask(ctx context.Context, handle string) (answer, error) {
 func (a *auditor) readContents(ctx context.Context) (*contents, error) {
 	c := &contents{
 		scope: a.cluster.Scope, expected: map[string]*expected{},
-		named: map[string]bool{}, taking: map[string]bool{}, sources: map[string]bool{},
+		named: map[string]bool{}, taking: map[string]bool{}, sources: map[string]bool{}, wanted: map[string]bool{},
 	}
 	for _, version := range cluster.GroupSnapshotVersions() {
 		groups := cluster.Custom{API: groupv1.GroupName + "/" + version, Resource: "volumegroupsnapshotcontents"}
@@ -152,12 +158,13 @@ func (c *contents) addSingle(content *snapshotv1.VolumeSnapshotContent) {
 	if source.VolumeHandle != nil {
 		c.sources[*source.VolumeHandle] = true
 	}
+	_, isUnwanted := content.Annotations[wellknown.AnnSnapshotBeingDeleted]
+	isLeaving := content.DeletionTimestamp != nil || isUnwanted && content.Spec.DeletionPolicy == snapshotv1.VolumeSnapshotContentDelete
+	c.wanted[content.Name] = !isLeaving
 	if handle == "" {
 		c.taking[strings.ToLower(ptr.Deref(source.VolumeHandle, ""))] = true
 		return
 	}
-	_, isUnwanted := content.Annotations[wellknown.AnnSnapshotBeingDeleted]
-	isLeaving := content.DeletionTimestamp != nil || isUnwanted && content.Spec.DeletionPolicy == snapshotv1.VolumeSnapshotContentDelete
 	isElsewhere := c.scope.Node != "" && content.Labels[wellknown.LabelSnapshotNode] != c.scope.Node
 	if other := c.expected[handle]; other != nil && !other.mayBeGone {
 		return

@@ -29,6 +29,8 @@ type volumePass struct {
 	anyHandleOn map[string][]*expected
 	// lookAlikes wait for the end of the list, which may have a better match.
 	lookAlikes []listedVolume
+	// contested wait for it too. Each has its PVs, and resembles others that have no entry yet.
+	contested []matchedVolume
 
 	// These count listed volumes: those that a PV names, the machines' own, and those whose nodes cannot be told apart.
 	matched, machineDisks, unclear int
@@ -39,9 +41,15 @@ type listedVolume struct {
 	nodeIDs []string
 }
 
+type matchedVolume struct {
+	listed listedVolume
+	known  *namedVolume
+}
+
 func (a *auditor) compareVolumes(ctx context.Context, t *tally) (err error) {
 	p := &volumePass{auditor: a, tally: t, anyHandleOn: map[string][]*expected{}}
 	p.roll = newRoll(t, "volumes", findings.MissingVolume, findings.UnnamedVolume)
+	p.roll.listsOnlyAttached = a.lists.OmitsDetached
 	if p.named, err = a.readNamed(ctx); err != nil {
 		return err
 	}
@@ -55,9 +63,10 @@ func (a *auditor) compareVolumes(ctx context.Context, t *tally) (err error) {
 		return err
 	}
 	// A refused token is the end only from a driver that ends no list in another way.
-	a.marksEnd = a.marksEnd || err == nil
-	isWhole := err == nil || !a.marksEnd
+	a.report.MarksEnd = a.report.MarksEnd || err == nil
+	isWhole := err == nil || !a.report.MarksEnd
 	p.pairLookAlikes()
+	p.compareContested()
 	if err := p.forgetChangedStates(ctx); err != nil {
 		return err
 	}
@@ -75,7 +84,7 @@ func (p *volumePass) expect(v *namedVolume) {
 	_, isComparable := place.ComparableHandle(p.driver.Name, v.handle)
 	v.expected = &expected{
 		Finding: pv.finding(findings.Unlisted), state: state, mayBeGone: v.isLeaving(), mayHaveAnyHandle: !isComparable,
-		isNeverListed: p.lists.OmitsInTree && pv.isInTree || p.lists.OmitsDetached && state == findings.Detached,
+		isNeverListed: p.lists.OmitsInTree && pv.isInTree || p.lists.OmitsDetached && len(v.nodeIDs) == 0 && state == findings.Detached,
 	}
 	p.roll.add(v.expected)
 	if !isComparable {
@@ -112,7 +121,7 @@ func (p *volumePass) candidatesFor(listed listedVolume) []*expected {
 
 func (p *volumePass) pairLookAlikes() {
 	for _, listed := range p.lookAlikes {
-		if twin := p.roll.pair(listed.GetVolumeId(), p.candidatesFor(listed)); twin != nil {
+		if twin := p.roll.pair(findings.Finding{Handle: listed.GetVolumeId()}, p.candidatesFor(listed)); twin != nil {
 			p.compareNamed(listed, p.named.matching(twin.Handle))
 		} else {
 			p.findUnnamed(listed)
@@ -133,11 +142,45 @@ func (p *volumePass) compareNamed(listed listedVolume, spellings []*namedVolume)
 			v.expected.state &^= findings.Detached // the backend does not think so
 		}
 	}
-	if len(all.pvs) > 0 {
-		slices.SortFunc(all.pvs, byName)
-		p.matched++
-		p.findOtherSize(all, listed.GetCapacityBytes())
+	if len(all.pvs) == 0 {
+		return
+	}
+	slices.SortFunc(all.pvs, byName)
+	p.matched++
+	p.findOtherSize(all, listed.GetCapacityBytes())
+	if len(p.unlistedLookAlikes(listed)) > 0 {
+		p.contested = append(p.contested, matchedVolume{listed, all})
+	} else {
 		p.findStrayPublications(all, listed)
+	}
+}
+
+func (p *volumePass) unlistedLookAlikes(listed listedVolume) (found []*expected) {
+	for _, e := range p.roll.lookAlikes(listed.GetVolumeId()) {
+		if e.listedAs == "" && !slices.Contains(found, e) {
+			found = append(found, e)
+		}
+	}
+	return found
+}
+
+// compareContested counts the attachments of the PVs that have no entry, and may have the same volume as one that has.
+func (p *volumePass) compareContested() {
+	var pairs int
+	var example string
+	for _, c := range p.contested {
+		for _, e := range p.unlistedLookAlikes(c.listed) {
+			c.known.nodeIDs = append(c.known.nodeIDs, p.named.volume(e.Handle).nodeIDs...)
+			if p.roll.doubtAbsence(e); e.mayBeListed {
+				e.Detail = "it and PV " + c.known.pvs[0].name + " may be one volume"
+				pairs, example = pairs+1, e.Object+" and "+c.known.pvs[0].name
+			}
+		}
+		p.findStrayPublications(c.known, c.listed)
+	}
+	if pairs > 0 {
+		p.tally.note("%d pairs of PVs have handles that look alike and may be one volume, such as %s. "+
+			"Deleting either could erase the other's data: set both to Retain, and check in the backend", pairs, example)
 	}
 }
 
@@ -230,7 +273,12 @@ func (p *volumePass) forgetChangedStates(ctx context.Context) error {
 		return cannotRead("the attachments", err)
 	}
 	for _, e := range p.roll.all {
-		e.state &= p.stateOf(p.named.volume(e.Handle))
+		v := p.named.volume(e.Handle)
+		e.state &= p.stateOf(v)
+		// The backend may be ahead of the attachment, so this entry does not show that it lists detached volumes.
+		if e.listedAs != "" && len(v.nodeIDs)+len(p.cluster.AttachmentsOf(v.handle)) > 0 {
+			e.state &^= findings.Detached
+		}
 	}
 	return nil
 }

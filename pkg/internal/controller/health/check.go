@@ -71,14 +71,9 @@ type listing struct {
 }
 
 func (c *checker) pass(ctx context.Context) error {
-	var listed listing
-	var err error
-	if c.able.ListsHealth() {
-		listed, err = c.list(ctx, pageSize)
-		if mayNotPage(listed.entries, err) {
-			listed, err = c.list(ctx, 0)
-		}
-	}
+	listed, err := c.readList(ctx)
+	mayBeCut := errors.Is(err, driver.ErrUnmarkedEnd)
+	omitsOnlyHealthy := c.able.ListHealth && !mayBeCut
 
 	var suspects, others []string
 	for pv := range c.env.Cluster.Volumes.All() {
@@ -89,9 +84,13 @@ func (c *checker) pass(ctx context.Context) error {
 			c.record(pv, found)
 		case c.isSuspect(pv.Name) || listed.doubted[pv.Name]:
 			suspects = append(suspects, pv.Name)
-		case !c.able.ListHealth: // only that list leaves out the healthy on purpose
+		case !omitsOnlyHealthy:
 			others = append(others, pv.Name)
 		}
+	}
+	// Some drivers end every list so. That is no failure if each volume is heard of in some way.
+	if mayBeCut && (c.able.GetsHealth() || len(suspects)+len(others) == 0) {
+		err = nil
 	}
 	if err != nil || !c.able.GetsHealth() {
 		return err
@@ -99,6 +98,21 @@ func (c *checker) pass(ctx context.Context) error {
 	// A pass may outlast its term, and then the same volumes must not always come last.
 	rand.Shuffle(len(others), func(i, j int) { others[i], others[j] = others[j], others[i] })
 	return c.askEach(ctx, append(suspects, others...))
+}
+
+func (c *checker) readList(ctx context.Context) (listing, error) {
+	if !c.able.ListsHealth() {
+		return listing{}, nil
+	}
+	paged, err := c.list(ctx, pageSize)
+	if !mayNotPage(paged.entries, err) {
+		return paged, err
+	}
+	whole, wholeErr := c.list(ctx, 0)
+	if wholeErr != nil && errors.Is(err, driver.ErrUnmarkedEnd) {
+		return paged, err
+	}
+	return whole, wholeErr
 }
 
 // mayNotPage reports whether a list has ended as that of a driver would which works only if asked for all at once, as upstream asks.

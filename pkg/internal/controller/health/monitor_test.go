@@ -141,6 +141,29 @@ func TestAListThatEndsAfterOneFullPageIsAskedForAllAtOnce(t *testing.T) {
 	})
 }
 
+func TestAfterAListWithoutAMarkedEndTheOtherVolumesAreAskedAbout(t *testing.T) {
+	for _, able := range []driver.Capabilities{listsHealth, hasCondition, listsCondition} {
+		inWorld(t, able, 2, func(w *world) {
+			w.backend["v1"], w.unlisted["v1"], w.end = []driver.Problem{degraded}, able.GetsHealth(), driver.ErrUnmarkedEnd
+			w.lead()
+			w.expectEvents("v1 Warning")
+			if w.gauges.leading.Load().failing.Load() {
+				t.Errorf("with %+v the check counts as failing", able)
+			}
+		})
+	}
+}
+
+func TestAListThatMayBeCutFailsIfNothingElseTellsOfAVolume(t *testing.T) {
+	inWorld(t, listsCondition, 2, func(w *world) {
+		w.unlisted["v1"], w.end = true, driver.ErrUnmarkedEnd
+		w.lead()
+		if !w.gauges.leading.Load().failing.Load() {
+			t.Error("the check does not count as failing")
+		}
+	})
+}
+
 func TestAnEntryInAnotherSpellingCountsOnlyIfTheVolumeItselfIsUnhealthy(t *testing.T) {
 	inWorld(t, listsHealth, 2, func(w *world) {
 		w.set("V0", degraded)

@@ -53,6 +53,8 @@ type world struct {
 	marks bool
 	// sendsOnePage makes a list end after a page, with no token.
 	sendsOnePage bool
+	// end is the error with which a list ends, after its entries.
+	end error
 
 	mu       sync.Mutex
 	backend  map[string][]driver.Problem
@@ -126,7 +128,7 @@ func (w *world) EachHealth(_ context.Context, size int32, visit func(string, dri
 			visit(handle, driver.Health{Known: true, Problems: w.backend[handle]})
 		}
 	}
-	return nil
+	return w.end
 }
 
 func (w *world) HealthOf(_ context.Context, handle string, _ map[string]string) (driver.Health, error) {

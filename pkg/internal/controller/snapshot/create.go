@@ -11,6 +11,7 @@ import (
 	"github.com/csi-outrigger/outrigger/pkg/internal/call"
 	"github.com/csi-outrigger/outrigger/pkg/internal/driver"
 	"github.com/csi-outrigger/outrigger/pkg/internal/queue"
+	"github.com/csi-outrigger/outrigger/pkg/internal/report"
 )
 
 // creator takes snapshots. It repeats the request until it is known whether one was taken, and follows that until it is ready.
@@ -107,7 +108,8 @@ func (cr *creator) storeFirst(ctx context.Context, c *content, made snapshot) er
 	err := cr.progress.storeSnapshot(ctx, c, made)
 	if errors.Is(err, errGone) {
 		// Nothing is left to try again for, and the log has it too.
-		_ = warnGivenUp(ctx, cr.events, c, fmt.Sprintf("The backend holds snapshot %s, whose content was removed by force.", made.handle))
+		message := fmt.Sprintf("The backend holds snapshot %s, whose content was removed by force.", made.handle)
+		_ = warnGivenUp(ctx, cr.events, c, report.GivenUp{Handle: made.handle}, message)
 	}
 	if err != nil {
 		return err

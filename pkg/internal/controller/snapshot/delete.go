@@ -262,7 +262,7 @@ func (d *deleter) keepMember(ctx context.Context, c *content) error {
 func (d *deleter) keepAloud(ctx context.Context, c *content, because string) error {
 	message := fmt.Sprintf("Snapshot %s is not deleted, because %s. If the backend has it and nothing else needs it, delete it there.",
 		c.target().handle, because)
-	if err := warnGivenUp(ctx, d.events, c, message); err != nil {
+	if err := warnGivenUp(ctx, d.events, c, report.GivenUp{Handle: c.target().handle, MayBeShared: true}, message); err != nil {
 		return err
 	}
 	return d.release(ctx, c)

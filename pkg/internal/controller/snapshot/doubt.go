@@ -140,8 +140,9 @@ func (cr *creator) followSecret(ctx context.Context, c *content, cause error) er
 }
 
 func (cr *creator) warnOfEarlierCall(ctx context.Context, c *content, changed string) error {
-	return warnGivenUp(ctx, cr.events, c, fmt.Sprintf("The class has changed, so snapshot %s is now asked for with its new %s. "+
-		"An earlier call failed, and may have left a snapshot of that name elsewhere in the backend.", cr.nameOf(c), changed))
+	message := fmt.Sprintf("The class has changed, so snapshot %s is now asked for with its new %s. "+
+		"An earlier call failed, and may have left a snapshot of that name elsewhere in the backend.", cr.nameOf(c), changed)
+	return warnGivenUp(ctx, cr.events, c, report.GivenUp{Name: cr.nameOf(c)}, message)
 }
 
 // giveUpInTime handles a replay that has ended in an error, for a snapshot that nobody wants any more. That goes on for
@@ -190,7 +191,7 @@ func (cr *creator) endDoubt(ctx context.Context, c *content) error {
 // giveUp stores its Warning before the marks go.
 func (cr *creator) giveUp(ctx context.Context, c *content, why string) error {
 	message := fmt.Sprintf("Gave up on snapshot %s, which may exist in the backend: look for it there, and delete it. %s", cr.nameOf(c), why)
-	if err := warnGivenUp(ctx, cr.events, c, message); err != nil {
+	if err := warnGivenUp(ctx, cr.events, c, report.GivenUp{Name: cr.nameOf(c)}, message); err != nil {
 		return err
 	}
 	return cr.progress.unmarkAndGoOn(ctx, c)

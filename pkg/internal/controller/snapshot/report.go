@@ -95,15 +95,24 @@ func statusMessage(err error, wasUnanswered bool) (message string, tells bool) {
 }
 
 // warnGivenUp returns an error if the Warning may still be stored by another try.
-func warnGivenUp(ctx context.Context, events *report.Events, c *content, message string) error {
+func warnGivenUp(ctx context.Context, events *report.Events, c *content, what report.GivenUp, message string) error {
 	klog.FromContext(ctx).Error(nil, "Gave up on a snapshot", "content", c.Name, "message", message)
-	return warnNow(ctx, events, c, wellknown.ReasonSnapshotGivenUp, message)
+	what.Content = c.Name
+	return warnEach(c, func(object corev1.ObjectReference) error {
+		return events.WarnGivenUpNow(ctx, object, c.names.reasonPrefix+wellknown.ReasonSnapshotGivenUp, message, what)
+	})
 }
 
 func warnNow(ctx context.Context, events *report.Events, c *content, reason, message string) error {
+	return warnEach(c, func(object corev1.ObjectReference) error {
+		return events.WarnNow(ctx, object, c.names.reasonPrefix+reason, message)
+	})
+}
+
+func warnEach(c *content, warn func(corev1.ObjectReference) error) error {
 	var errs []error
 	for _, object := range c.objects() {
-		if err := events.WarnNow(ctx, object, c.names.reasonPrefix+reason, message); !report.Refused(err) {
+		if err := warn(object); !report.Refused(err) {
 			errs = append(errs, err)
 		}
 	}

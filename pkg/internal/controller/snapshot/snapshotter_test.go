@@ -119,12 +119,16 @@ func (s *oneContent) PatchStatus(_ context.Context, c *content, known *snapshot,
 type storedEvents struct {
 	typedcorev1.EventInterface
 	messages map[string]string
+	givenUp  report.GivenUp
 }
 
 func (e *storedEvents) Events(string) typedcorev1.EventInterface { return e }
 
 func (e *storedEvents) Create(_ context.Context, event *corev1.Event, _ metav1.CreateOptions) (*corev1.Event, error) {
 	e.messages[event.Reason] = event.Message
+	if what, found := report.GivenUpIn(event); found {
+		e.givenUp = what
+	}
 	return event, nil
 }
 
@@ -260,6 +264,9 @@ func TestAnUnwantedSnapshotWhoseReplaysFailIsGivenUpAtItsDeadline(t *testing.T) 
 				s.try(failure(codes.Internal))
 				if warning := s.events.messages[wellknown.ReasonSnapshotGivenUp]; !strings.Contains(warning, "Gave up on snapshot snapshot-") {
 					s.t.Errorf("the Warning is %q", warning)
+				}
+				if what := s.events.givenUp; !strings.HasPrefix(what.Name, "snapshot-") || what.Content != s.api.content.Name {
+					s.t.Errorf("the Warning gives up %+v", what)
 				}
 				creates := s.driver.creates
 				s.try(failure(codes.Internal))

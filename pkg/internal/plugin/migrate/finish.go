@@ -7,12 +7,14 @@ import (
 	"go.yaml.in/yaml/v3"
 
 	"github.com/csi-outrigger/outrigger/pkg/internal/plugin/manifest"
+	"github.com/csi-outrigger/outrigger/pkg/wellknown"
 )
 
 // complete applies the options to an Outrigger's container, and counts it among the workload's.
 func (w *workload) complete(s *sidecar) error {
 	s.readEnv()
 	w.added.addTo(s)
+	w.leaveHealthToMonitor(s)
 	if w.opts.Monitoring && s.hasRole() {
 		if err := w.exposeMetrics(s); err != nil {
 			return err
@@ -30,13 +32,17 @@ func (m *plan) finish(name, image string) *sidecar {
 	s := &sidecar{role: outriggerSpec(), name: name, node: m.node, args: m.args, home: m.from[0].home, isOutrigger: true}
 	for _, from := range m.from {
 		s.roles = append(s.roles, from.roles...)
+		if from.role.Name == wellknown.RoleHealthMonitor {
+			s.args = s.args.without(checkHealthFlag) // it would turn off the role that takes over
+		}
 	}
 	return s
 }
 
 // amendEarlier applies the options to those Outriggers of an earlier migration that no sidecar joins.
 func (w *workload) amendEarlier(file *manifest.File, field string, plans []*plan) error {
-	if len(w.added.args) == 0 && !w.opts.Monitoring {
+	hasOptions := len(w.added.args) > 0 || w.opts.Monitoring
+	if !hasOptions && w.keptMonitor() == "" {
 		return nil
 	}
 	list := manifest.Get(w.pod, "spec", field)
@@ -50,7 +56,7 @@ func (w *workload) amendEarlier(file *manifest.File, field string, plans []*plan
 			w.notef("nothing is added to container %s, because %v.", manifest.Text(container, "name"), err)
 			continue
 		}
-		if !s.hasRole() {
+		if isChanged := hasOptions || w.wouldSilenceMonitor(s); !isChanged || !s.hasRole() {
 			continue
 		}
 		if err := cmp.Or(w.complete(s), w.amend(file, field, s)); err != nil {

@@ -53,3 +53,28 @@ func TestTheAuditGetsTheHealthMonitorsRulesAndFlags(t *testing.T) {
 	_, err := migrate.Rewrite([]byte(pod(provisioner)), opts)
 	contains(t, err.Error(), "no Outrigger here runs the healthmonitor")
 }
+
+func TestTheAuditLeavesHealthToAMonitorThatStays(t *testing.T) {
+	const off = "--check-health=false"
+	kept, audit := monitor+"args: [--enable-node-watcher]", options()
+	audit.Args = []string{"--audit-interval=1h"}
+	output, notes := rewrite(t, pod(provisioner, kept), audit)
+	contains(t, output, off)
+	contains(t, notes, off)
+
+	earlier := "name: outrigger, image: '" + options().Image + "', args: [--audit-interval=1h]"
+	upgraded, _ := rewrite(t, pod(earlier, kept), options())
+	contains(t, upgraded, off)
+
+	folded, _ := rewrite(t, strings.Replace(output, "--enable-node-watcher", "--enable-node-watcher=false", 1), withAll(nil))
+	contains(t, folded, "--controllers=provisioner,healthmonitor")
+	lacks(t, folded, off)
+
+	output, _ = rewrite(t, pod(provisioner, kept), options())
+	lacks(t, output, off)
+	output, _ = rewrite(t, pod(provisioner), audit)
+	lacks(t, output, off)
+	audit.Args = append(audit.Args, "--check-health=true")
+	output, _ = rewrite(t, pod(provisioner, kept), audit)
+	lacks(t, output, off)
+}

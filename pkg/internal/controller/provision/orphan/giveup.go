@@ -26,11 +26,15 @@ type Warner struct {
 }
 
 // giveUp comes before a record is closed. The Warning is then all that is left of it, so that is stored first.
-func (w *Warner) giveUp(ctx context.Context, r *records.Record, message string) error {
-	err := w.Events.WarnNow(ctx, r.ClaimRef(), wellknown.ReasonVolumeGivenUp, message)
+func (w *Warner) giveUp(ctx context.Context, r *records.Record, s situation, keep KeepReason, lastErr error) error {
+	message := givenUpMessage(r, s, keep, lastErr)
+	what := report.GivenUp{
+		Name: r.Name, Handle: s.Volume.GetVolumeId(), Claim: r.ClaimKey(), MayBeShared: keep.Code == wellknown.RetainedMaybeShared,
+	}
+	err := w.Events.WarnGivenUpNow(ctx, r.ClaimRef(), wellknown.ReasonVolumeGivenUp, message, what)
 	if report.Refused(err) {
 		// The claim's namespace is gone, or going.
-		err = w.Events.WarnNow(ctx, w.Journal, wellknown.ReasonVolumeGivenUp, message)
+		err = w.Events.WarnGivenUpNow(ctx, w.Journal, wellknown.ReasonVolumeGivenUp, message, what)
 	}
 	if err != nil && !report.Refused(err) {
 		return fmt.Errorf("cannot announce that volume %s is given up: %w", r.Name, err)
@@ -67,7 +71,7 @@ func givenUpMessage(r *records.Record, s situation, keep KeepReason, lastErr err
 func (w *Warner) GiveUpEarlierRequest(r *records.Record) {
 	message := fmt.Sprintf("Gave up on an earlier request for volume %s of claim %s, which had other parameters or another place. "+
 		"If the backend has a volume of that name whose handle no PV names, that request made it.", r.Name, r.ClaimKey())
-	w.Events.Warning(r.ClaimRef(), wellknown.ReasonVolumeGivenUp, message)
+	w.Events.WarnGivenUp(r.ClaimRef(), wellknown.ReasonVolumeGivenUp, message, report.GivenUp{Name: r.Name, Claim: r.ClaimKey()})
 	w.count(r.Name, r.ClaimKey(), message)
 }
 
@@ -79,7 +83,7 @@ func (w *Warner) GiveUpDropped(stored journal.Record, why string) {
 	name, claim := report.Clean(stored.Name, 128), report.Clean(cache.Key(stored.Claim.Namespace, stored.Claim.Name), 320)
 	message := fmt.Sprintf("Gave up on volume %s of claim %s, which the backend may hold without a PV. %s "+
 		"If it is there, look at it before you delete it: it may hold data.", name, claim, why)
-	w.Events.Warning(w.Journal, wellknown.ReasonVolumeGivenUp, message)
+	w.Events.WarnGivenUp(w.Journal, wellknown.ReasonVolumeGivenUp, message, report.GivenUp{Name: name, Claim: claim})
 	w.count(name, claim, message)
 }
 

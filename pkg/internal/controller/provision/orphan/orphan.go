@@ -153,7 +153,7 @@ func (c *Controller) take(ctx context.Context, inspection *Inspection, last volu
 	case stepDiscard:
 		return last, c.discard(ctx, inspection)
 	case stepGiveUp:
-		if err := c.Warner.giveUp(ctx, r, givenUpMessage(r, s, d.keep, last.Err)); err != nil {
+		if err := c.Warner.giveUp(ctx, r, s, d.keep, last.Err); err != nil {
 			return last, err
 		}
 		return last, c.Creator.CloseWithoutPV(ctx, r)

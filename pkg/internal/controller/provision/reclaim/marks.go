@@ -290,7 +290,9 @@ func (a announcer) warnRetained(ctx context.Context, pv *corev1.PersistentVolume
 func (a announcer) warnGivenUp(ctx context.Context, pv *corev1.PersistentVolume, because string) error {
 	message := fmt.Sprintf("%s stays in the backend without its PV, which was deleted, because %s. "+
 		"Deleting the volume could erase the other's data.", a.volume(pv), because)
-	if err := a.reporter.WarnNow(ctx, report.Volume(pv), wellknown.ReasonVolumeGivenUp, message); err != nil && !report.Refused(err) {
+	what := report.GivenUp{Name: pv.Name, Handle: a.handleOf(pv), MayBeShared: true}
+	err := a.reporter.WarnGivenUpNow(ctx, report.Volume(pv), wellknown.ReasonVolumeGivenUp, message, what)
+	if err != nil && !report.Refused(err) {
 		return fmt.Errorf("cannot announce that volume %s is given up: %w", pv.Name, err)
 	}
 	a.givenUp.Inc()

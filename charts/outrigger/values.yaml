@@ -156,7 +156,8 @@ auditor:
   interval: 1h
 
 healthmonitor:
-  # Warn on a claim when the driver reports that its volume is unhealthy. The auditor turns it on too.
+  # Warn on a claim when the driver reports that its volume is unhealthy. The auditor turns it on too, unless extraArgs has
+  # `--check-health=false`.
   enabled: false
   # The pause between two checks. Empty means the flags' defaults.
   # @schema {$ref: '#/definitions/duration'}

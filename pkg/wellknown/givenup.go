@@ -1,5 +1,5 @@
 package wellknown
 
-// AnnGivenUp, on a VolumeGivenUp or SnapshotGivenUp Warning, says in JSON what may be left in the backend: its name, its handle, its
-// claim or content, and whether something else may need it. The audit reads it.
+// AnnGivenUp (on an event): What a ReasonVolumeGivenUp or ReasonSnapshotGivenUp may leave in the backend, as JSON: its name, its
+// handle, its claim or content, and whether something else may need it. The audit reads it.
 const AnnGivenUp = Prefix + "given-up"

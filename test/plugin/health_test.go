@@ -172,9 +172,12 @@ func TestTheAuditBringsHealthAlongAndNothingElseDoes(t *testing.T) {
 		sidecar := s.NewSidecar(harness.SidecarOptions{Account: account, Args: args}).Start()
 		s.PassMarkers()
 		ready := sidecar.WaitLog(`"Ready"`)
-		if strings.Contains(ready, wellknown.RoleHealthMonitor) || s.Driver.Count(testdriver.ListHealth) > 0 {
+		// The auditor lists health for its own report, and tells no claim of it.
+		hasAskedUnbidden := !strings.Contains(ready, wellknown.RoleAuditor) && s.Driver.Count(testdriver.ListHealth) > 0
+		if strings.Contains(ready, wellknown.RoleHealthMonitor) || hasAskedUnbidden {
 			t.Errorf("with %q it checks health: %s", args, ready)
 		}
+		s.ExpectNoWarnings()
 		sidecar.Terminate()
 	}
 	s.NewSidecar(harness.SidecarOptions{Account: account, Args: []string{"--audit-interval=100ms"}}).Start()

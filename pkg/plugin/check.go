@@ -10,7 +10,7 @@ import (
 )
 
 // check prints what applying some manifests would do to the cluster.
-func (s *session) check(cmd *cobra.Command, manifests []byte, namespace string) error {
+func (s *session) check(cmd *cobra.Command, manifests []byte, namespace, image string) error {
 	set, err := objects.Read(manifests, namespace)
 	if err != nil {
 		return err
@@ -37,7 +37,10 @@ func (s *session) check(cmd *cobra.Command, manifests []byte, namespace string) 
 	if len(report.Findings) > 0 {
 		s.exit = exitStuck
 	}
-	return show(cmd.OutOrStdout(), "", report, printPreflight)
+	return show(cmd.OutOrStdout(), "", report, func(p *page, report preflight.Report) {
+		printPreflight(p, report)
+		p.row("Not checked: whether the nodes can pull " + image + ". To use another image, pass --image.")
+	})
 }
 
 func printPreflight(p *page, report preflight.Report) {

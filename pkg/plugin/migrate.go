@@ -140,7 +140,7 @@ func (m *migration) run(cmd *cobra.Command, s *session) error {
 	}
 	switch {
 	case m.isCheck:
-		err = s.check(cmd, result.Output, m.Namespace)
+		err = s.check(cmd, result.Output, m.Namespace, m.Image)
 	case !m.inPlace:
 		_, err = cmd.OutOrStdout().Write(result.Output)
 	case !bytes.Equal(input, result.Output):

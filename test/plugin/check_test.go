@@ -30,7 +30,7 @@ func TestCheckSaysWhichPodsRestartAndChangesNothing(t *testing.T) {
 	state := func() string { return s.Kubectl("get", "deployments,daemonsets,pods,roles,rolebindings", "-o=yaml") }
 	before := state()
 	s.Must(s.run(check...).check(fine, "Deployment/controller.v1 in "+s.Namespace+" its pods restart",
-		"DaemonSet/node in "+s.Namespace+" its pods stay", "Nothing stands in the way"))
+		"DaemonSet/node in "+s.Namespace+" its pods stay", "Nothing stands in the way", "can pull", "/outrigger:latest"))
 	if state() != before {
 		t.Error("the check changed the cluster")
 	}

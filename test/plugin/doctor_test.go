@@ -57,7 +57,7 @@ func TestDoctorFollowsAMigrationThatGoesWrongAndIsMended(t *testing.T) {
 	s.says("doctor "+s.DriverName, fine, "outrigger Outrigger provisioner,attacher", "csi-resizer upstream resizer", "Nothing is wrong")
 	s.Kubectl("delete", "role", "outrigger-controller.v1")
 	s.says("doctor "+s.DriverName, stuck, "lacks create on configmaps", "kept in a Lease", "kubectl outrigger rbac --driver "+s.DriverName)
-	s.says("doctor no.such.driver", failed, "no sign of a driver")
+	s.says("doctor no.such.driver", failed, "found no driver")
 }
 
 func TestAnotherProcessThatProvisionsOrDeletesIsNamedOnce(t *testing.T) {

@@ -84,7 +84,7 @@ type checkUp struct {
 func Check(in *Installation, only string) (Report, error) {
 	known := in.knownDrivers()
 	if only != "" && !slices.Contains(known, only) {
-		return Report{}, fmt.Errorf("there is no sign of a driver %q; leave the name out to see them all", only)
+		return Report{}, fmt.Errorf("found no driver %q; leave the name out to see them all", only)
 	}
 	report, index := Report{Drivers: []*Driver{}, Unread: in.UnreadKinds()}, in.readGrants()
 	byDriver := in.sidecarsByDriver(known, index)

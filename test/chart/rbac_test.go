@@ -38,12 +38,12 @@ func defaultGrants() []string {
 		"get,list,watch,patch volumeattachments", "patch volumeattachments/status",
 		"get,list,watch nodes", "get,list,watch csinodes", "create,patch,list events",
 		"get secrets", "get,list,watch namespaces", "get volumeattributesclasses",
-		"get,list,update volumesnapshots", "get volumesnapshotcontents",
+		"get,list,update volumesnapshots", "get,list volumesnapshotcontents",
 		"get,list,watch,create,update leases in storage",
 		"create configmaps in storage", "get,update configmaps/outrigger-csi.example.com in storage",
 		"get,update configmaps/outrigger.attacher.csi.example.com in storage",
 		"patch persistentvolumeclaims/status",
-		"list,watch,create,patch,delete volumesnapshotcontents", "patch volumesnapshotcontents/status", "get,list,watch volumesnapshotclasses",
+		"watch,create,patch,delete volumesnapshotcontents", "patch volumesnapshotcontents/status", "get,list,watch volumesnapshotclasses",
 		"get,list,watch,patch volumegroupsnapshotcontents", "patch volumegroupsnapshotcontents/status", "get volumegroupsnapshotclasses")
 }
 
@@ -58,7 +58,7 @@ func TestPermissionsFollowTheFeatures(t *testing.T) {
 	)
 	attacherOnly := []string{"get,patch volumeattachments", "patch volumeattachments/status", "get csinodes", write}
 	snapshots := []string{
-		"list,watch,create,patch,delete volumesnapshotcontents", "patch volumesnapshotcontents/status", "get,list,watch volumesnapshotclasses",
+		"watch,create,patch,delete volumesnapshotcontents", "patch volumesnapshotcontents/status", "get,list,watch volumesnapshotclasses",
 	}
 	groups := []string{
 		"get,list,watch,patch volumegroupsnapshotcontents", "patch volumegroupsnapshotcontents/status", "get volumegroupsnapshotclasses",
@@ -93,7 +93,7 @@ func TestPermissionsFollowTheFeatures(t *testing.T) {
 		{
 			values: "{provisioner: {snapshots: false, volumeAttributesClasses: false}, resizer: {enabled: false}, snapshotter: {enabled: false}}",
 			lost: slices.Concat(resizerOnly, snapshots, groups,
-				[]string{"get,list,update volumesnapshots", "get volumesnapshotcontents", "get volumeattributesclasses"}),
+				[]string{"get,list,update volumesnapshots", "get,list volumesnapshotcontents", "get volumeattributesclasses"}),
 		},
 		{values: "rbac: {secrets: {enabled: false, namespaces: [a]}}", lost: []string{"get secrets"}},
 		{

@@ -88,6 +88,7 @@ func TestAPVNamesTheSecretsOfItsPresentClass(t *testing.T) {
 
 func TestWithoutAJournalANodeStillCleansUpAfterAClaimThatMovedToAnother(t *testing.T) {
 	s := cluster.Scenario(t, harness.Setup{Capabilities: testdriver.CapTopology})
+	s.Driver.SetHabits(testdriver.NamesPerZone)
 	a, b := s.Node("a", "zone-a"), s.Node("b", "zone-b")
 	sidecar := startOnNode(s, a, "--journal=off")
 	makeDiskAndFailOnce(s)
@@ -97,8 +98,15 @@ func TestWithoutAJournalANodeStillCleansUpAfterAClaimThatMovedToAnother(t *testi
 	s.Annotate(claim, wellknown.AnnSelectedNode, b.Name)
 	waitHits(s, failing, failing.Hits()+3)
 	failing.Remove()
-	waitVolumeDeleted(s, volumeName(claim))
+	// Until the other node has its volume, that may turn out to be the same one.
+	startOnNode(s, b, "--journal=off")
+	expectBoundInZone(s, claim, "zone-b")
 	sidecar.WaitMetric("outrigger_journal_open_records", 0)
+	s.Until("the first node's volume to be deleted", func() bool { return s.Driver.CountVolumes() == 1 })
+	_, exists := s.Driver.Volume(s.WaitBound(claim).Spec.CSI.VolumeHandle)
+	if !exists {
+		t.Error("the claim's own volume was deleted")
+	}
 }
 
 func TestAVolumeThatOneNodeKeepsDoesNotTakeThePVNameThatAnotherNodeNeeds(t *testing.T) {

@@ -93,6 +93,15 @@ func (p *places) callsFor(claim *corev1.PersistentVolumeClaim) []testdriver.Call
 	return slices.DeleteFunc(p.Driver.Calls(testdriver.Create), func(c testdriver.Call) bool { return c.Name != "pvc-"+string(claim.UID) })
 }
 
+func (p *places) preferAway(pod *corev1.Pod) {
+	away := corev1.NodeSelectorRequirement{Key: p.ZoneKey, Operator: corev1.NodeSelectorOpIn, Values: []string{"away"}}
+	pod.Spec.Affinity = &corev1.Affinity{NodeAffinity: &corev1.NodeAffinity{
+		PreferredDuringSchedulingIgnoredDuringExecution: []corev1.PreferredSchedulingTerm{
+			{Weight: 100, Preference: corev1.NodeSelectorTerm{MatchExpressions: []corev1.NodeSelectorRequirement{away}}},
+		},
+	}}
+}
+
 func zonesIn(s *harness.Scenario, segments []*csi.Topology) (zones []string) {
 	for _, each := range segments {
 		zones = append(zones, each.Segments[s.ZoneKey])
@@ -146,14 +155,7 @@ func TestTwentyPodsOnTenNodesFollowTheirCopies(t *testing.T) {
 
 	// Without the key.
 	stuck := p.Claim("stuck", p.plain, harness.RestoreOf(snapshots[0]))
-	pod := p.PendingPod("stuck", stuck, func(pod *corev1.Pod) {
-		away := corev1.NodeSelectorRequirement{Key: p.ZoneKey, Operator: corev1.NodeSelectorOpIn, Values: []string{"away"}}
-		pod.Spec.Affinity = &corev1.Affinity{NodeAffinity: &corev1.NodeAffinity{
-			PreferredDuringSchedulingIgnoredDuringExecution: []corev1.PreferredSchedulingTerm{
-				{Weight: 100, Preference: corev1.NodeSelectorTerm{MatchExpressions: []corev1.NodeSelectorRequirement{away}}},
-			},
-		}}
-	})
+	pod := p.PendingPod("stuck", stuck, p.preferAway)
 	t.Log(p.WaitEvent(stuck, wellknown.ReasonProvisioningFailed, p.ZoneKey+"=home", wellknown.ClassPlaceWithSource+"=true").Message)
 	p.Annotate(p.plain, wellknown.ClassPlaceWithSource, "true")
 	expect(p.bed, "the node of the stuck pod", p.home.Name, p.WaitScheduled(pod))

@@ -20,6 +20,7 @@
     - {group: "", resource: secrets, verbs: [get], in: secrets, name: "", when: [rbac.secrets.enabled]}
     - {group: "snapshot.storage.k8s.io", resource: volumesnapshots, verbs: [get, list, update], in: cluster, name: "", when: [provisioner.snapshots]}
     - {group: "snapshot.storage.k8s.io", resource: volumesnapshotcontents, verbs: [get], in: cluster, name: "", when: [provisioner.snapshots]}
+    - {group: "snapshot.storage.k8s.io", resource: volumesnapshotcontents, verbs: [list], in: cluster, name: "", when: [provisioner.snapshots]}
     - {group: "gateway.networking.k8s.io", resource: referencegrants, verbs: [list], in: cluster, name: "", when: [provisioner.crossNamespaceSources]}
     - {group: "", resource: namespaces, verbs: [get], in: cluster, name: "", when: [provisioner.namespaceTokens]}
     - {group: "storage.k8s.io", resource: volumeattributesclasses, verbs: [get], in: cluster, name: "", when: [provisioner.volumeAttributesClasses]}

@@ -68,15 +68,15 @@ func (c *claimReconciler) hasPV(claim *corev1.PersistentVolumeClaim) bool {
 
 // sync carries on with a claim's record, or opens one.
 func (c *claimReconciler) sync(ctx context.Context, claim *corev1.PersistentVolumeClaim) error {
-	if err := c.nodes.full.await(claim); err != nil {
-		return err
-	}
 	class := c.cluster.Classes.Get(translate.ClassOf(claim))
 	if c.nodes.needsTaker(claim, class) {
 		_, name := c.records.Attempts.Next(claim.UID)
 		if err := c.nodes.take(ctx, claim, class, name); err != nil {
 			return err
 		}
+	}
+	if err := c.nodes.full.await(claim); err != nil {
+		return err
 	}
 	// Until the journal has been read, it is not known which of the claim's names are used up.
 	journalErr := c.records.WaitRead(ctx)

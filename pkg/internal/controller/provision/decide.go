@@ -15,6 +15,10 @@ type situation struct {
 
 	// requestChanged: the claim would get another request now.
 	requestChanged bool
+	// onlyTagsChanged: it would differ only in the values of mutable keys, which the resizer corrects once the claim is bound.
+	onlyTagsChanged bool
+	// stillWorking: the last reply was Aborted, and that is still taken at its word.
+	stillWorking bool
 	// nodeGone: its selected node no longer exists. nodeUnfit: that node could not have a new volume.
 	nodeGone, nodeUnfit bool
 	// onRequestedNode: the request is the one for its selected node.
@@ -108,7 +112,7 @@ func (s situation) findVolume() decision {
 		return decision{stepKeep, thenLeaveGoneNode}
 	case s.last == volume.NoError:
 		return decision{step: stepCall}
-	case s.requestChanged, s.nameIsSpoilt && s.canRename:
+	case s.isWorthAnotherRequest(), s.nameIsSpoilt && s.canRename:
 		return s.moveOn()
 	case s.nodeHasNoRoom():
 		return decision{stepKeep, thenLeaveFullNode}
@@ -174,6 +178,12 @@ func (s situation) retry() decision {
 		return decision{stepKeep, thenReconsiderNode}
 	}
 	return decision{stepKeep, thenRetry}
+}
+
+// isWorthAnotherRequest lets a tag end a request only after an error, which that tag may have caused.
+func (s situation) isWorthAnotherRequest() bool {
+	wasTurnedDown := s.last.IsRefusal() || s.last == volume.Failed && !s.stillWorking
+	return s.requestChanged && (wasTurnedDown || !s.onlyTagsChanged)
 }
 
 func (s situation) isSound() bool { return s.Unfit() == nil && !s.Discarding }

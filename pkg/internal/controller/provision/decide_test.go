@@ -26,6 +26,8 @@ func returned(bytes int64) change {
 
 func failedBefore(s *situation)  { s.MayExist = true }
 func changed(s *situation)       { s.requestChanged = true }
+func retagged(s *situation)      { s.requestChanged, s.onlyTagsChanged = true, true }
+func aborted(s *situation)       { s.stillWorking = true }
 func nodeIsGone(s *situation)    { s.nodeGone = true }
 func nodeIsUnfit(s *situation)   { s.nodeUnfit = true }
 func onItsNode(s *situation)     { s.onRequestedNode = true }
@@ -75,6 +77,12 @@ func TestWhatBecomesOfAWaitingClaimsRecord(t *testing.T) {
 		"and a Secret that is gone":               {given{changed, got(volume.NoSecret)}, stepAbandon, thenStartAnew},
 		"a refused PV keeps its volume":           {given{found, pvIsRefused}, stepKeep, thenRetry},
 		"unless the request has changed":          {given{found, pvIsRefused, changed}, stepAbandon, thenStartAnew},
+
+		"a new tag leaves a slow call alone": {given{retagged, got(volume.Unanswered)}, stepKeep, thenRetry},
+		"and a driver that is still at work": {given{retagged, failed, aborted}, stepKeep, thenRetry},
+		"but the old tag may be the error":   {given{retagged, failed}, stepAbandon, thenStartAnew},
+		"or the reason for a later refusal":  {given{retagged, failedBefore, refused}, stepAbandon, thenStartAnew},
+		"any other change does not wait":     {given{changed, failed, aborted}, stepAbandon, thenStartAnew},
 
 		"a spoilt name is left behind": {given{failed, spoilt}, stepAbandon, thenStartAnew},
 		"no journal: it has to do":     {given{noJournal, failed, spoilt}, stepKeep, thenRetry},

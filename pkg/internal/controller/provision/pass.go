@@ -103,6 +103,10 @@ func (p *pass) observe() (s situation, waits bool) {
 	keptWithPV := p.cluster.Volumes.ByIndex(cluster.OfClaim(translate.UnbindableUID(claim.UID)))
 	s.leftBehind = len(p.records.Attempts.Abandoned(claim.UID)) + len(keptWithPV)
 	s.requestChanged = planned.Supersedes(r.Intent)
+	retagged := r.Intent
+	retagged.ClaimMutable = planned.Intent.ClaimMutable
+	s.onlyTagsChanged = s.requestChanged && !planned.Supersedes(retagged)
+	s.stillWorking = time.Since(r.AbortedSince) < queue.RequeueOf(p.last.Err).Patience
 	s.nameIsSpoilt = p.isNameSpoilt()
 
 	selected := cluster.SelectedNode(claim)

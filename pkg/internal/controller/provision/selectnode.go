@@ -141,7 +141,7 @@ func (n *nodeSelector) selectOwnNode(
 	planned := n.planHere(ctx, claim, class, name)
 	switch {
 	case errors.Is(planned.Err, plan.ErrSourceElsewhere):
-		return n.awaitTaker(claim, planned)
+		return n.speakFor(ctx, claim, planned)
 	case errors.Is(planned.Err, plan.ErrPopulator) || planned.NodeError() != nil:
 		return nil
 	case planned.Err != nil:
@@ -241,15 +241,24 @@ func (f *fullNodes) note(claim *corev1.PersistentVolumeClaim) {
 	f.byClaim.Set(claim.UID, latest)
 }
 
-// await returns nil unless a claim's selected node has just been full for it.
-func (f *fullNodes) await(claim *corev1.PersistentVolumeClaim) error {
+// left returns how long a node that has been full for a claim is still left alone. That may be negative.
+func (f *fullNodes) left(claim *corev1.PersistentVolumeClaim, name string) time.Duration {
 	for _, node := range f.byClaim.Get(claim.UID) {
-		if left := time.Until(node.until); node.name == cluster.SelectedNode(claim) && left > 0 {
-			return queue.Retryf("the scheduler has again chosen a node that had no room").
-				ShowAs(queue.Busy).
-				WithHint("Free some space there, or let the pod run on other nodes").
-				After(left)
+		if node.name == name {
+			return time.Until(node.until)
 		}
 	}
-	return nil
+	return 0
+}
+
+// await returns nil unless a claim's selected node has just been full for it.
+func (f *fullNodes) await(claim *corev1.PersistentVolumeClaim) error {
+	left := f.left(claim, cluster.SelectedNode(claim))
+	if left <= 0 {
+		return nil
+	}
+	return queue.Retryf("the scheduler has again chosen a node that had no room").
+		ShowAs(queue.Busy).
+		WithHint("Free some space there, or let the pod run on other nodes").
+		After(left)
 }

@@ -5,6 +5,7 @@ import (
 	"context"
 	"fmt"
 
+	"github.com/csi-outrigger/outrigger/pkg/internal/controller/provision/volume"
 	"github.com/csi-outrigger/outrigger/pkg/internal/queue"
 )
 
@@ -57,6 +58,9 @@ func (p *pass) follow(ctx context.Context, then sequel, s situation) error {
 	case thenSayKept:
 		return explainKept(s)
 	default:
+		if s.last == volume.NoRoom {
+			return p.nodes.release(ctx, p.claim, p.plan.Origin, p.explainPlace())
+		}
 		return p.explainPlace()
 	}
 }

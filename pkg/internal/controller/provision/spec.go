@@ -116,6 +116,10 @@ func permissionsOnDemand() []role.Permission {
 			Need: role.OnDemand, Without: "no restore from a snapshot",
 		},
 		{
+			Group: cluster.SnapshotGroup, Resource: "volumesnapshotcontents", Verbs: "list", When: snapshots,
+			Need: role.OnDemand, Without: "place-with-source does not find an imported snapshot by its original",
+		},
+		{
 			Group: "gateway.networking.k8s.io", Resource: "referencegrants", Verbs: "list", When: []role.Condition{whenCrossNamespace},
 			Need: role.OnDemand, Without: "no data source in another namespace",
 		},

@@ -73,6 +73,9 @@ func (p *provisioner) claimChanged(old, now *corev1.PersistentVolumeClaim) {
 	case waits && (!waited || asksForSomethingElse(old, now)):
 		p.nodes.forget(now.UID)
 		p.claims.Wake(keyOf(now))
+		if p.cluster.Scope.Node != "" {
+			p.orphans.WakeRecordsOf(now.UID) // they are kept while another node has the claim
+		}
 	case waits:
 		p.claims.Add(keyOf(now))
 		p.signalMetadata(now.UID, translate.FieldClaimLabels, old.Labels, now.Labels)

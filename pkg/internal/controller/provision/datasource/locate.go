@@ -4,6 +4,8 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"slices"
+	"time"
 
 	snapshotv1 "github.com/kubernetes-csi/external-snapshotter/client/v8/apis/volumesnapshot/v1"
 	corev1 "k8s.io/api/core/v1"
@@ -33,6 +35,9 @@ type Resolved struct {
 	isImport               bool
 }
 
+// IsRecorded reports whether the source's place is given by its content's wellknown.AnnTopology.
+func (r Resolved) IsRecorded() bool { return r.recorded != "" }
+
 func contents() cluster.Custom {
 	return cluster.Custom{API: snapshotv1.SchemeGroupVersion.String(), Resource: "volumesnapshotcontents"}
 }
@@ -52,7 +57,7 @@ func resolvedFrom(source translate.Source, content *snapshotv1.VolumeSnapshotCon
 }
 
 // KnownPlace returns where a source is, if that takes no request.
-func (r Resolver) KnownPlace(source Resolved) (topology.Place, error) {
+func (r *Resolver) KnownPlace(source Resolved) (topology.Place, error) {
 	if source.Kind == translate.KindClaim {
 		return source.ofPV, nil
 	}
@@ -75,7 +80,7 @@ func (r Resolver) KnownPlace(source Resolved) (topology.Place, error) {
 
 // FindPlace is KnownPlace, and then a search. For an import it reads the other contents of the same snapshot.
 // With allPVs it also reads the PVs that the cache lacks, which under --node-deployment are the other nodes'.
-func (r Resolver) FindPlace(ctx context.Context, source Resolved, allPVs bool) (topology.Place, error) {
+func (r *Resolver) FindPlace(ctx context.Context, source Resolved, allPVs bool) (topology.Place, error) {
 	place, err := r.KnownPlace(source)
 	if place != nil || err != nil {
 		return place, err
@@ -100,20 +105,43 @@ func (r Resolver) FindPlace(ctx context.Context, source Resolved, allPVs bool) (
 	return r.searchPVs(ctx, volume)
 }
 
+// listLifetime is how long a list of contents is shared.
+const listLifetime = time.Minute
+
+// contentList has the driver's contents by the handle of their snapshot.
+type contentList struct{ byHandle map[string][]Resolved }
+
 // sameSnapshot finds none without the permission to list contents, which upstream's provisioner and any snapshotter have.
-func (r Resolver) sameSnapshot(ctx context.Context, source Resolved) (same []Resolved, _ error) {
-	err := cluster.EachCustom(ctx, r.Cluster, contents(), func(content *snapshotv1.VolumeSnapshotContent) {
-		if content.Spec.Driver == r.Driver.Name && handleOf(content) == source.Handle {
-			same = append(same, resolvedFrom(source.Source, content))
+// A list that has the import has the contents that were there before it, so it serves all retries and all such imports.
+func (r *Resolver) sameSnapshot(ctx context.Context, source Resolved) ([]Resolved, error) {
+	unlock, err := r.listing.Lock(ctx, contents().Resource)
+	if err != nil {
+		return nil, err
+	}
+	defer unlock()
+	isSource := func(other Resolved) bool { return other.Content == source.Content }
+	if last := r.listed.Load(); last != nil && slices.ContainsFunc(last.byHandle[source.Handle], isSource) {
+		return last.byHandle[source.Handle], nil
+	}
+	list := &contentList{byHandle: map[string][]Resolved{}}
+	err = cluster.EachCustom(ctx, r.Cluster, contents(), func(content *snapshotv1.VolumeSnapshotContent) {
+		if content.Spec.Driver == r.Driver.Name {
+			found := resolvedFrom(translate.Source{Kind: translate.KindSnapshot}, content)
+			list.byHandle[found.Handle] = append(list.byHandle[found.Handle], found)
 		}
 	})
 	if err != nil && !apierrors.IsForbidden(err) {
 		return nil, fmt.Errorf("cannot list VolumeSnapshotContents, to find where %s is: %w", describe(source.Source), err)
 	}
-	return same, nil
+	r.listed.Store(list)
+	if r.expiry != nil {
+		r.expiry.Stop()
+	}
+	r.expiry = time.AfterFunc(listLifetime, func() { r.listed.CompareAndSwap(list, nil) })
+	return list.byHandle[source.Handle], nil
 }
 
-func (r Resolver) searchPVs(ctx context.Context, handle string) (topology.Place, error) {
+func (r *Resolver) searchPVs(ctx context.Context, handle string) (topology.Place, error) {
 	for page := (metav1.ListOptions{Limit: 250}); ; {
 		list, err := r.Cluster.Client.CoreV1().PersistentVolumes().List(ctx, page)
 		if err != nil {

@@ -7,6 +7,8 @@ import (
 	"fmt"
 	"slices"
 	"strconv"
+	"sync/atomic"
+	"time"
 
 	snapshotv1 "github.com/kubernetes-csi/external-snapshotter/client/v8/apis/volumesnapshot/v1"
 	corev1 "k8s.io/api/core/v1"
@@ -19,6 +21,7 @@ import (
 	"github.com/csi-outrigger/outrigger/pkg/internal/cluster"
 	"github.com/csi-outrigger/outrigger/pkg/internal/driver"
 	"github.com/csi-outrigger/outrigger/pkg/internal/queue"
+	"github.com/csi-outrigger/outrigger/pkg/internal/syncx"
 	"github.com/csi-outrigger/outrigger/pkg/internal/translate"
 	"github.com/csi-outrigger/outrigger/pkg/wellknown"
 )
@@ -51,10 +54,15 @@ type Resolver struct {
 	Driver  *driver.Driver
 	// CrossNamespace is the gate, and PreventModeConversion the flag.
 	CrossNamespace, PreventModeConversion bool
+
+	// listed is the latest list of contents, until expiry. They are set under listing.
+	listed  atomic.Pointer[contentList]
+	expiry  *time.Timer
+	listing syncx.Locks
 }
 
 // Resolve checks that a claim may be filled from its source, and returns it with the driver's handle.
-func (r Resolver) Resolve(ctx context.Context, claim *corev1.PersistentVolumeClaim, source translate.Source) (Resolved, error) {
+func (r *Resolver) Resolve(ctx context.Context, claim *corev1.PersistentVolumeClaim, source translate.Source) (Resolved, error) {
 	able, capability, resolve := r.Driver.Capabilities.Clone, "CLONE_VOLUME", r.cloneHandle
 	if source.Kind == translate.KindSnapshot {
 		able, capability, resolve = r.Driver.Capabilities.Snapshot, "CREATE_DELETE_SNAPSHOT", r.snapshotHandle
@@ -99,7 +107,7 @@ func unreadableSource(source translate.Source, err error) error {
 	return refuse(hint, "%s does not exist", describe(source))
 }
 
-func (r Resolver) checkGrant(ctx context.Context, from string, source translate.Source) error {
+func (r *Resolver) checkGrant(ctx context.Context, from string, source translate.Source) error {
 	grants, err := r.Cluster.ReferenceGrants(ctx, source.Namespace)
 	if cluster.IgnoreNotFound(err) != nil {
 		return fmt.Errorf("cannot list the ReferenceGrants of namespace %s: %w", source.Namespace, err)
@@ -129,7 +137,7 @@ func waitUntil(source translate.Source, state string) error {
 		WithHint("Describe that object to see what it waits for, or recreate the claim with another source")
 }
 
-func (r Resolver) cloneHandle(ctx context.Context, claim *corev1.PersistentVolumeClaim, source translate.Source) (Resolved, error) {
+func (r *Resolver) cloneHandle(ctx context.Context, claim *corev1.PersistentVolumeClaim, source translate.Source) (Resolved, error) {
 	origin, err := r.Cluster.Client.CoreV1().PersistentVolumeClaims(source.Namespace).Get(ctx, source.Name, metav1.GetOptions{})
 	if err != nil {
 		return Resolved{}, unreadableSource(source, err)
@@ -166,7 +174,7 @@ func (r Resolver) cloneHandle(ctx context.Context, claim *corev1.PersistentVolum
 	return Resolved{Source: source, ofPV: translate.PlaceOfVolumes(r.Driver.Name, pv)}, nil
 }
 
-func (r Resolver) snapshotHandle(ctx context.Context, claim *corev1.PersistentVolumeClaim, source translate.Source) (Resolved, error) {
+func (r *Resolver) snapshotHandle(ctx context.Context, claim *corev1.PersistentVolumeClaim, source translate.Source) (Resolved, error) {
 	snapshot, err := r.Cluster.Snapshot(ctx, source.Namespace, source.Name)
 	switch {
 	case err != nil:
@@ -197,7 +205,9 @@ func (r Resolver) snapshotHandle(ctx context.Context, claim *corev1.PersistentVo
 	return resolvedFrom(source, content), r.checkMode(claim, source, content)
 }
 
-func (r Resolver) checkMode(claim *corev1.PersistentVolumeClaim, source translate.Source, content *snapshotv1.VolumeSnapshotContent) error {
+func (r *Resolver) checkMode(
+	claim *corev1.PersistentVolumeClaim, source translate.Source, content *snapshotv1.VolumeSnapshotContent,
+) error {
 	has, wanted := content.Spec.SourceVolumeMode, volumeMode(claim.Spec.VolumeMode)
 	mayConvert, _ := strconv.ParseBool(content.Annotations[wellknown.AnnAllowVolumeModeChange])
 	if !r.PreventModeConversion || mayConvert || has == nil || *has == wanted {

@@ -41,7 +41,7 @@ const (
 	stepRetry
 	// stepFreeSource lets the data source be deleted. The replays go on without it.
 	stepFreeSource
-	// stepAwaitClaim puts off a replay until the claim has stopped waiting.
+	// stepAwaitClaim puts off a replay or a deletion until the claim has stopped waiting.
 	stepAwaitClaim
 	// stepDrop closes the record without a word: there is no volume, or it has a PV.
 	stepDrop
@@ -101,6 +101,8 @@ func (s situation) dispose() decision {
 	pvIsRefused := s.last == volume.PVRefused
 	needsNoPV := s.Unfit() != nil || s.Discarding || pvIsRefused
 	switch {
+	case s.ClaimIsElsewhere && s.ReasonToKeep().Code == "":
+		return decision{step: stepAwaitClaim}
 	case needsNoPV && s.MayDiscard():
 		return decision{step: stepDiscard}
 	case pvIsRefused && (s.isOutOfPatience() || s.isCrowdedOut()):
@@ -150,6 +152,8 @@ type Facts struct {
 	Verified bool
 	// BoundHere: the claim is bound to a PV of this name, which is gone.
 	BoundHere bool
+	// ClaimIsElsewhere: the claim waits for another node's sidecar, which may send the same name and be given the same volume.
+	ClaimIsElsewhere bool
 	// NamedAfterClaim: the driver makes a claim's name its volume's handle.
 	NamedAfterClaim bool
 	// Taken: another claim was given the same volume.
@@ -198,7 +202,7 @@ func (f Facts) sharing() KeepReason {
 // MayDiscard reports whether a volume can be deleted at once. Like upstream, it does
 // not keep a first reply that is too small or lacks its source for a Retain class.
 func (f Facts) MayDiscard() bool {
-	if !f.Verified || f.NamedByPV || f.Use != "" {
+	if !f.Verified || f.NamedByPV || f.ClaimIsElsewhere || f.Use != "" {
 		return false
 	}
 	keep := f.ReasonToKeep().Code

@@ -20,6 +20,7 @@ import (
 	"github.com/csi-outrigger/outrigger/pkg/internal/queue"
 	"github.com/csi-outrigger/outrigger/pkg/internal/role"
 	"github.com/csi-outrigger/outrigger/pkg/internal/syncx"
+	"github.com/csi-outrigger/outrigger/pkg/internal/translate"
 	"github.com/csi-outrigger/outrigger/pkg/wellknown"
 )
 
@@ -56,6 +57,8 @@ type Inspection struct {
 	claim          *corev1.PersistentVolumeClaim
 	boundHere      bool
 	searchedEvents bool
+	// claimsHandle is that of the claim's PV, if that has the record's name. The cache lacks another node's.
+	claimsHandle string
 }
 
 // Facts makes no request.
@@ -66,6 +69,7 @@ func (i *Inspection) Facts() Facts {
 		return facts
 	}
 	facts.Verified = true
+	facts.ClaimIsElsewhere = i.isClaimElsewhere()
 	facts.NamedAfterClaim = i.isNamedAfterClaim()
 	if r.Volume != nil {
 		withHandle := i.cluster.VolumesIn(r.Volume.GetVolumeId(), "")
@@ -74,9 +78,19 @@ func (i *Inspection) Facts() Facts {
 		if uses := i.inUse.Known(i.erased()); len(uses) > 0 {
 			facts.Use = uses[0].Because
 		}
-		facts.NamedByPV = slices.ContainsFunc(withHandle, i.reclaimer.StillHasVolume)
+		isClaimsVolume := i.claimsHandle != "" && i.claimsHandle == r.Volume.GetVolumeId()
+		facts.NamedByPV = isClaimsVolume || slices.ContainsFunc(withHandle, i.reclaimer.StillHasVolume)
 	}
 	return facts
+}
+
+func (i *Inspection) isClaimElsewhere() bool {
+	here := i.cluster.Scope.Node
+	if here == "" || !i.cluster.NeedsVolume(i.claim) {
+		return false
+	}
+	selected := cluster.SelectedNode(i.claim)
+	return selected != "" && selected != here
 }
 
 // erased is what deleting the record's volume would erase.
@@ -116,7 +130,7 @@ func (i *Inspection) Verify(ctx context.Context) (err error) {
 	if err := i.waitCurrent(ctx); err != nil || i.record.IsClosed() {
 		return err
 	}
-	if i.boundHere, err = i.isBoundHere(ctx); err != nil {
+	if err := i.readClaimsPV(ctx); err != nil {
 		return err
 	}
 	if err := i.lookForUse(ctx); err != nil {
@@ -134,14 +148,19 @@ func (i *Inspection) waitCurrent(ctx context.Context) error {
 	return caches.Wait()
 }
 
-// isBoundHere reports whether the claim names a PV of the record's name that is gone. If there is
-// one it is another volume's, as when the claim's class was given to another provisioner.
-func (i *Inspection) isBoundHere(ctx context.Context) (bool, error) {
+// readClaimsPV looks for the PV of the record's name, if the claim names that. If there is one it may be another
+// volume's, as when the claim has gone to another node, or its class was given to another provisioner.
+func (i *Inspection) readClaimsPV(ctx context.Context) error {
+	i.boundHere, i.claimsHandle = false, ""
 	if i.claim == nil || i.claim.Spec.VolumeName != i.record.Name {
-		return false, nil
+		return nil
 	}
-	_, err := i.cluster.Client.CoreV1().PersistentVolumes().Get(ctx, i.record.Name, metav1.GetOptions{})
-	return err != nil, cluster.IgnoreNotFound(err)
+	pv, err := i.cluster.Client.CoreV1().PersistentVolumes().Get(ctx, i.record.Name, metav1.GetOptions{})
+	i.boundHere = err != nil
+	if err == nil && i.cluster.Scope.Node != "" {
+		i.claimsHandle = translate.Handle(pv, i.cluster.Scope.Driver)
+	}
+	return cluster.IgnoreNotFound(err)
 }
 
 // lookForUse looks for a sign that someone has finished the volume: before the first replay, and again once there is a volume.
@@ -160,7 +179,10 @@ func (i *Inspection) lookForUse(ctx context.Context) error {
 		return err
 	}
 	r.EventsRead, i.searchedEvents = true, true
-	if finished || i.boundHere {
+	// Another node's success under the same name says nothing of this volume while the claim waits, or once it has another.
+	gotAnother := r.Volume != nil && i.claimsHandle != "" && i.claimsHandle != r.Volume.GetVolumeId()
+	mayBeUsed := finished && !gotAnother && !i.isClaimElsewhere()
+	if mayBeUsed || i.boundHere {
 		i.records.NoteUsed(ctx, r)
 	}
 	return nil

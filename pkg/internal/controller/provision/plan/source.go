@@ -36,6 +36,8 @@ type Origin struct {
 	Unusable bool
 	// content is the name of a snapshot's.
 	content string
+	// recorded says that Place is from that content's annotation.
+	recorded bool
 }
 
 // locate makes no request for a class without the key, which needs the place only to explain a failure.
@@ -43,7 +45,7 @@ func (pl *Planner) locate(ctx context.Context, in translate.Input, source dataso
 	if !pl.env.Topology {
 		return origin, nil
 	}
-	origin = Origin{Followed: in.Policy.PlaceWithSource, content: source.Content}
+	origin = Origin{Followed: in.Policy.PlaceWithSource, content: source.Content, recorded: source.IsRecorded()}
 	if !origin.Followed {
 		origin.Place, _ = pl.sources.KnownPlace(source)
 		return origin, nil
@@ -72,7 +74,8 @@ func (pl *Planner) placeWithSource(p *Plan, request topology.Request, class stri
 	requirement, byNode, err := pl.nodeMap().RequireIn(p.Origin.Place, pl.labelledNodes(), request)
 	if err != nil {
 		p.Origin.Unusable = true
-		failure := queue.Retryf("the volume has to be made where its source is (%s), and %w", p.Origin.Place.Describe(), err).
+		failure := queue.Retryf("the volume has to be made where its source is (%s), and %w%s",
+			p.Origin.Place.Describe(), err, p.Origin.Whence()).
 			WakeOn(TopicTopology).Poll(p.sourceChanged)
 		if errors.Is(err, topology.NoNodeError{}) {
 			return failure.WithHint("Bring that node back, or start the driver on it; the claim then goes on at once. " + OrAnywhere(class))
@@ -85,6 +88,15 @@ func (pl *Planner) placeWithSource(p *Plan, request topology.Request, class stri
 		p.Intent.Node = ""
 	}
 	return nil
+}
+
+// Whence ends a message about a place that cannot be used. An annotation may have been copied from another cluster.
+func (o Origin) Whence() string {
+	if !o.recorded {
+		return ""
+	}
+	return fmt.Sprintf(". If the snapshot is elsewhere, correct the annotation %s of VolumeSnapshotContent %s",
+		wellknown.AnnTopology, o.content)
 }
 
 // OrAnywhere is the way out for a copy whose source's place has no node.

@@ -45,6 +45,8 @@ type Record struct {
 	// The rest is guarded by the volume's lock.
 
 	History
+	// AbortedSince is when the driver began to answer Aborted. It is zero after any other end of a call.
+	AbortedSince time.Time
 	// EventsRead means that the claim's events have been searched for a success.
 	EventsRead bool
 	// unsaved means that the journal lacks some of what stored returns.

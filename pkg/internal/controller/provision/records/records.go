@@ -164,6 +164,11 @@ func (b *Book) Ensure(ctx context.Context, r *Record) error {
 func (b *Book) NoteCall(r *Record, err error) {
 	r.Unanswered = r.Unanswered || call.MayLandLate(err)
 	r.Failed = r.Failed || call.OutcomeOf(err) == call.Unproven && driver.CodeOf(err) != codes.AlreadyExists
+	if driver.CodeOf(err) != codes.Aborted {
+		r.AbortedSince = time.Time{}
+	} else if r.AbortedSince.IsZero() {
+		r.AbortedSince = time.Now()
+	}
 	b.LateCreates.Note(r.Name, err)
 }
 

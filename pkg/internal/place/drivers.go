@@ -31,6 +31,8 @@ type driver struct {
 	harmless []string
 	// reuse is a parameter that, if true, has the driver return storage that exists.
 	reuse string
+	// expands starts the name of each parameter whose value the driver runs as a Go template.
+	expands string
 
 	// name is the driver's default name.
 	name string
@@ -102,8 +104,8 @@ var drivers = [...]driver{
 	},
 	// kubernetes-sigs/vsphere-csi-driver, pkg/csi/service/vanilla/controller.go and common/constants.go.
 	{harmless: []string{"storagePolicyName", "datastoreURL"}},
-	// kubernetes-sigs/aws-ebs-csi-driver, pkg/driver/constants.go.
-	{harmless: []string{"type", "iops", "iopsPerGB", "throughput", "encrypted", "kmsKeyId"}},
+	// kubernetes-sigs/aws-ebs-csi-driver, pkg/driver/constants.go, controller_modify_volume.go and pkg/util/template/template.go.
+	{harmless: []string{"type", "iops", "iopsPerGB", "throughput", "encrypted", "kmsKeyId"}, expands: "tagSpecification"},
 	// ceph/ceph-csi, internal/rbd/rbd_util.go and internal/cephfs/store/volumeoptions.go.
 	{harmless: []string{"volumeNamePrefix"}},
 	// kubernetes/cloud-provider-openstack, pkg/csi/cinder/controllerserver.go and pkg/csi/manila/controllerserver.go.

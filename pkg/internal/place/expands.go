@@ -1,10 +1,14 @@
 package place
 
-import "strings"
+import (
+	"slices"
+	"strings"
+)
 
 // Expands reports whether the driver that knows a parameter runs its value as a Go template.
-// kubernetes-sigs/aws-ebs-csi-driver, pkg/driver/controller.go, controller_modify_volume.go and pkg/util/template/template.go.
-func Expands(parameter string) bool { return strings.HasPrefix(parameter, "tagSpecification") }
+func Expands(parameter string) bool {
+	return slices.ContainsFunc(drivers[:], func(d driver) bool { return d.expands != "" && strings.HasPrefix(parameter, d.expands) })
+}
 
 // Quote returns what to put into a parameter's value so that the backend gets exactly this text.
 func Quote(parameter, text string) string {

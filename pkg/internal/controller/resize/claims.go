@@ -245,9 +245,13 @@ func markModifyError(claim *corev1.PersistentVolumeClaim, class string, failure 
 	if isFinal(failure) {
 		setModifying(claim, "The change to class %q failed, and is tried again.", class)
 	}
+	setModifyError(claim, failure.Code, failure.Message)
+}
+
+func setModifyError(claim *corev1.PersistentVolumeClaim, code codes.Code, message string) {
 	setCondition(claim, condition{
 		Type:   corev1.PersistentVolumeClaimVolumeModifyVolumeError,
-		Reason: failure.Code.String(), Message: report.Clean(failure.Message, maxMessage), LastProbeTime: metav1.Now(),
+		Reason: code.String(), Message: report.Clean(message, maxMessage), LastProbeTime: metav1.Now(),
 	})
 }
 
@@ -257,10 +261,7 @@ func markRefused(claim *corev1.PersistentVolumeClaim, class string, cause error)
 		TargetVolumeAttributesClassName: class, Status: corev1.PersistentVolumeClaimModifyVolumeInfeasible,
 	}
 	removeModifyConditions(claim)
-	setCondition(claim, condition{
-		Type:   corev1.PersistentVolumeClaimVolumeModifyVolumeError,
-		Reason: codes.InvalidArgument.String(), Message: report.Clean(cause.Error(), maxMessage), LastProbeTime: metav1.Now(),
-	})
+	setModifyError(claim, codes.InvalidArgument, cause.Error())
 }
 
 func showsRefusal(claim *corev1.PersistentVolumeClaim, class string) bool {

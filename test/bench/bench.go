@@ -34,6 +34,19 @@ type scenario struct {
 	run   func(*trial)
 }
 
+// scenarios are these. The flags' help says which sizes each takes.
+//
+//   - burst: claims on 30 nodes in 3 zones are all provisioned, then attached, detached and deleted. all-burst also expands
+//     and snapshots each, no-attach has a driver that does not publish, and default-flags leaves upstream untuned.
+//   - footprint: a start beside bound, attached volumes, with one claim waiting. all-footprint adds a pod and a snapshot
+//     to each, full-footprint is in features.go, and in foreign nine volumes in ten are another driver's.
+//   - slow: a burst with slow calls. chart-slow has the chart's arguments, as have the next three.
+//   - two-classes: a slow class alone, and beside one whose creates hang.
+//   - busy-source: twenty restores of a snapshot that serves one at a time. long-copy: a clone that long answers Aborted.
+//   - queueing, refusing: a backend that serves 20 creates at once, and queues or refuses the rest.
+//   - outage: claims on nodes with a segment each, while the backend is down and until each has its PV.
+//   - single: one volume at a time. memory: before two bursts and at rest after each. idle: the requests of a quiet minute.
+//   - audit: single claims without the audit, and during its passes over a backend that no PV names.
 func scenarios() map[string]scenario {
 	const usual = testdriver.CapPublish | testdriver.CapTopology
 	const allRoles = usual | testdriver.CapExpand | testdriver.CapSnapshot

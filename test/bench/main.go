@@ -1,5 +1,12 @@
 // Command bench measures the built sidecar on a real control plane and, with PEER_BIN,
 // upstream's sidecars in turns with it. It writes results.json, results.md and chart.svg.
+//
+// Each scenario has its own control plane, with only the controllers that bind and protect volumes. The contenders take
+// turns in alternating order, all with leader election. Upstream's processes are summed.
+//
+// Requests come from the API server's audit log, Leases apart; calls from the driver; CPU and memory from the kernel.
+// All include the start and one warm-up volume, which the time does not. Unless a scenario is about the audit, the driver
+// does not list its volumes, so no contender compares its attachments with them.
 package main
 
 import (

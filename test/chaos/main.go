@@ -1,6 +1,27 @@
 // Command chaos takes random volumes through their lives under two replicas of the sidecar,
 // while it kills and pauses them and makes the driver and the API server misbehave.
-// It fails if a volume or a snapshot is lost, stuck, or leaked without a Warning.
+// It fails if a volume or a snapshot is lost, stuck, or leaked without a Warning. report.go has the kinds of finding.
+//
+//	go run ./test/chaos -seed 7 -lifecycles 5000 -kills 200 -logs dist/chaos
+//	go run ./test/chaos -seed 7 -upstream-rbac         # the journals are Leases, and no audit runs
+//	go run ./test/chaos -seed 7 -plain                 # must neither retain nor give up a volume
+//	go run ./test/chaos -seed 7 -plain -journal off    # must report leaks
+//
+// The seed fixes each lifecycle's habit and fate, and the order of kills and disturbances. It cannot fix their
+// timing, so keep -logs to study a failure. The Lease is short: on a busy machine, raise -lease.
+//
+// Three kills in four hit the leader inside a call or a write. Every second kill brings a SIGSTOP, a lagging watch, an API
+// outage or a restart of the driver. Unless the run is plain, every fourth deletes or restores the journals, and every eighth
+// is a rollback, in which a stand-in for upstream deletes each Released PV that has the policy Delete.
+//
+// The run excuses only what no sidecar can prevent:
+//
+//   - A release while no Outrigger leads. Upstream would erase shared storage then, so a rollback waits until the PVs of
+//     deleted claims are released, and no claim on shared storage is made again until it is over.
+//   - Data that no PV names. The run stops looking at a claim's data once that is deleted, unless its user retained
+//     the volume, and it never uses a retained name again.
+//   - A journal that goes together with its leader. Nothing is killed until the leader has written it again. If that leader
+//     loses its Lease all the same, the volumes of the open records are counted apart, and not as leaked.
 package main
 
 import (

@@ -14,7 +14,7 @@ const (
 	leaked    = "leaked"    // a volume or a snapshot in the backend that no object and no Warning names
 	lost      = "lost"      // data that went while its volume was bound, attached or retained, or its snapshot ready
 	stuck     = "stuck"     // a step that did not finish, or an object that stayed
-	unsafe    = "unsafe"    // a second publish of a single-node volume, a delete of a published one, or a false status
+	unsafe    = "unsafe"    // a second publish of a single-node volume, a delete of a published one, a misplaced copy, a false status
 	exited    = "exited"    // a sidecar that ended or panicked by itself
 	hoarded   = "hoarded"   // something that was retained or given up without a reason
 	misjudged = "misjudged" // a false finding of the audit or of health, or one that it lacks

@@ -1,7 +1,15 @@
 //go:build drivers
 
 // Package drivers_test runs real drivers on real backends, beside Outrigger and beside upstream's sidecars.
-// It judges by what each backend lists.
+// It judges by what each backend lists: a volume is lost if its claim is bound and the backend lacks it, and has leaked
+// if the backend has it at the end and no PV names it.
+//
+// CEPH_CSI names a checkout of ceph-csi with _output/cephcsi built, DEMOCRATIC_CSI one of democratic-csi after npm install,
+// DEMOCRATIC_CSI_CHARTS one of its charts, and PEER_BIN upstream's binaries. It also needs Node.js, rsync, user namespaces,
+// and Debian's ceph-mon, ceph-mgr, ceph-osd, ceph-mds and ceph-common. Ceph runs on loopback, with its data in memory.
+//
+// Each driver has its chart's arguments, and Outrigger the arguments and the RBAC that migrate makes of that chart.
+// Upstream's binaries are newer than the charts, so they get every permission. No kubelet runs, so nothing is mounted.
 package drivers_test
 
 import (

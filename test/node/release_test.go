@@ -185,7 +185,7 @@ func (r release) run(claim *corev1.PersistentVolumeClaim, script string) string 
 	return output
 }
 
-// uninstall follows docs/uninstall.md from its sixth step, and checks that nothing is left.
+// uninstall follows docs/uninstall.md from its last step, and checks that nothing is left.
 func (r release) uninstall(leftByHelm ...string) {
 	r.T.Helper()
 	r.Helm("uninstall", "x", "--wait")

@@ -19,7 +19,7 @@ import (
 	"github.com/csi-outrigger/outrigger/test/internal/testdriver"
 )
 
-// intended returns a pattern for each difference that docs/compatibility.md explains.
+// intended returns a pattern for each difference that is meant. docs/compatibility.md sums them up.
 func intended() map[string]string {
 	return map[string]string{
 		"a new PV has the attacher's finalizer already": `: new PV\.metadata\.finalizers\.external-attacher/\S+: absent => present$`,

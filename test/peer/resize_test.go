@@ -39,7 +39,7 @@ func resizings() map[string]resizing {
 	}
 }
 
-// intendedInResizing returns a pattern for each difference that docs/compatibility.md explains.
+// intendedInResizing returns a pattern for each difference that is meant. docs/compatibility.md sums them up.
 func intendedInResizing() map[string]string {
 	return map[string]string{
 		"a PV says what failed":       `: \S+ PV\.status\.message: absent => `,

@@ -47,7 +47,7 @@ func snapshottings() map[string]snapshotting {
 	}
 }
 
-// intendedInSnapshots returns a pattern for each difference that docs/compatibility.md explains.
+// intendedInSnapshots returns a pattern for each difference that is meant. docs/compatibility.md sums them up.
 func intendedInSnapshots() map[string]string {
 	return map[string]string{
 		"an unready content has its request": `unready content\.metadata\.annotations\.csi-outrigger\.io/request: absent => `,

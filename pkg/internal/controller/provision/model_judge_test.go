@@ -13,7 +13,7 @@ import (
 	"github.com/csi-outrigger/outrigger/pkg/wellknown"
 )
 
-// This file holds the promises of docs/guarantees.md, and each of its limits that the world can run into.
+// This file holds the promises of docs/safety.md, and each of its limits that the world can run into.
 
 // verdict is what the world knows and the provisioner does not.
 type verdict struct {

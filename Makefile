@@ -37,10 +37,10 @@ image: ## Build the image with Docker
 	docker build --build-arg VERSION=$(VERSION) -t $(IMAGE) .
 
 demo: ## Take claims through their life on a real control plane
-	@go run ./test/demo
+	@go run -tags grpcnotrace ./test/demo
 
 cluster: ## Leave the demo's set-up running
-	@go run ./test/demo -keep
+	@go run -tags grpcnotrace ./test/demo -keep
 
 # The tests leave vet to the lint target, which would otherwise run it twice more.
 # What only computes is niced, so that under make -j it fills the waits of the other tests.
@@ -104,10 +104,10 @@ publish: ## Push and sign the release in dist/, with skopeo, cosign and gh: VERS
 	cd dist && gh release create $(VERSION) --verify-tag --generate-notes checksums.txt checksums.txt.bundle $$(cut -c67- checksums.txt)
 
 chaos: ## Random lifecycles under faults: SEED, LIFECYCLES, KILLS, ARGS
-	go run ./test/chaos -seed $(SEED) -lifecycles $(LIFECYCLES) -kills $(KILLS) $(ARGS)
+	go run -tags grpcnotrace ./test/chaos -seed $(SEED) -lifecycles $(LIFECYCLES) -kills $(KILLS) $(ARGS)
 
 bench: ## Measure, beside upstream if PEER_BIN is set: SCENARIOS, ARGS
-	go run ./test/bench -scenarios $(SCENARIOS) $(ARGS)
+	go run -tags grpcnotrace ./test/bench -scenarios $(SCENARIOS) $(ARGS)
 
 fuzz: ## Fuzz the journal's decoder and the template parser
 	go test ./pkg/internal/journal -run '^$$' -fuzz FuzzDecode -fuzztime 30s

@@ -13,9 +13,11 @@ import (
 	"slices"
 	"strings"
 
+	snapshotv1 "github.com/kubernetes-csi/external-snapshotter/client/v8/apis/volumesnapshot/v1"
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/csi-outrigger/outrigger/test/internal/harness"
+	"github.com/csi-outrigger/outrigger/test/internal/snapshotcontroller"
 	"github.com/csi-outrigger/outrigger/test/internal/testdriver"
 )
 
@@ -40,19 +42,7 @@ type demo struct {
 func run(ctx context.Context, out io.Writer, keep bool) error {
 	fmt.Fprintln(out, "Starting etcd, kube-apiserver and kube-controller-manager on loopback...")
 	return harness.RunAlone(ctx, harness.Options{}, func(t harness.T, c *harness.Cluster) {
-		d := &demo{out: out, Scenario: c.Scenario(t, harness.Setup{
-			ID: "demo", DriverName: "demo.csi-outrigger.io",
-			Capabilities: testdriver.CapPublish | testdriver.CapList | testdriver.CapClone | testdriver.CapExpand | testdriver.CapSnapshot,
-		})}
-		d.say("Building Outrigger and its kubectl plugin (the first build takes a few minutes)...")
-		d.plugins = filepath.Dir(d.Build("./cmd/kubectl-outrigger"))
-		d.RunSnapshotController()
-		d.node = d.Node("node", "", harness.Managed)
-		d.sidecar = d.NewSidecar(harness.SidecarOptions{
-			Args:    harness.FastElection("--controllers=all", "--journal=required", "--extra-create-metadata"),
-			Account: d.Account(harness.OutriggerRBAC("resizer", "snapshotter").With(harness.Rule("", "secrets namespaces", "get"))),
-		}).Start()
-		d.say("Outrigger runs beside the test CSI driver %s, whose volumes are directories.", d.DriverName)
+		d := setUp(t, c, out)
 		if keep {
 			d.handOver()
 			<-ctx.Done()
@@ -62,17 +52,39 @@ func run(ctx context.Context, out io.Writer, keep bool) error {
 	})
 }
 
+func setUp(t harness.T, c *harness.Cluster, out io.Writer) *demo {
+	d := &demo{out: out, Scenario: c.Scenario(t, harness.Setup{
+		ID: "demo", DriverName: "demo.csi-outrigger.io",
+		Capabilities: testdriver.CapPublish | testdriver.CapList | testdriver.CapClone | testdriver.CapExpand | testdriver.CapSnapshot |
+			testdriver.CapListSnapshots | testdriver.CapModify,
+	})}
+	d.say("Building Outrigger and its kubectl plugin (the first build takes a few minutes)...")
+	d.plugins = filepath.Dir(d.Build("./cmd/kubectl-outrigger"))
+	d.InstallSnapshotCRDs()
+	d.Must(snapshotcontroller.Start(d.Ctx, c.Config, corev1.NamespaceAll))
+	d.node = d.Node("node", "", harness.Managed, harness.Schedulable)
+	rights := harness.OutriggerRBAC("resizer", "snapshotter").With(
+		harness.Rule("", "secrets", "get"),
+		harness.Rule("", "namespaces", "get list watch"),
+		harness.Rule(snapshotv1.GroupName, "volumesnapshotcontents", "create delete"))
+	d.sidecar = d.NewSidecar(harness.SidecarOptions{
+		Args:    harness.FastElection("--controllers=all", "--journal=required", "--extra-create-metadata"),
+		Account: d.Account(rights),
+	}).Start()
+	d.say("Outrigger runs beside the test CSI driver %s, whose volumes are directories.", d.DriverName)
+	return d
+}
+
 func (d *demo) handOver() {
+	_, err := d.Cluster.Daemon(d.Ctx, "kube-scheduler", "--kubeconfig="+d.Cluster.Kubeconfig, "--leader-elect=false", "--secure-port=0")
+	d.Must(err)
 	d.kubectl("apply", "-f", manifests+"classes.yaml")
 	d.say(
 		`
-In another terminal, in the repository:
+Paste these two lines into another terminal, and follow docs/getting-started.md:
 
   export KUBECONFIG=%s
   export PATH=%s:%s:$PATH
-  kubectl apply -f %[4]sdata.yaml -f %[4]spod.yaml
-  kubectl get pvc,pv,volumeattachments
-  kubectl outrigger explain pod/app
 
 Outrigger's log: %s
 Its metrics:     http://%s/metrics
@@ -83,7 +95,6 @@ Ctrl-C stops the cluster and removes everything.`,
 		d.Kubeconfig(),
 		d.plugins,
 		filepath.Dir(d.Command("kubectl").Path),
-		manifests,
 		d.sidecar.Process().LogPath(),
 		d.sidecar.Address,
 		d.Driver.Path(""),

@@ -40,6 +40,7 @@ func (w *world) watchAudit() {
 		return
 	}
 	var blamed sync.Map
+	trueOf := map[string]*sync.Map{"UnnamedVolume": &w.kept, "SizeDiffers": &w.halfGrown, "UnhealthyVolume": &w.everDegraded}
 	check := func(o any) {
 		report, err := readAudit(o.(*corev1.ConfigMap))
 		if err != nil {
@@ -47,7 +48,7 @@ func (w *world) watchAudit() {
 		}
 		w.report.add("audit: reports checked during the run", 1)
 		for _, f := range slices.Concat(report.Volumes.Findings, report.Snapshots.Findings) {
-			isTrue := f.Kind == "UnnamedVolume" && has(&w.kept, f.Handle) || f.Kind == "SizeDiffers" && has(&w.halfGrown, f.Handle)
+			isTrue := trueOf[f.Kind] != nil && has(trueOf[f.Kind], f.Handle)
 			if _, repeated := blamed.LoadOrStore(f, true); !isTrue && !repeated {
 				w.report.problem(misjudged, "%s %s is false", f.Kind, f.Handle)
 			}

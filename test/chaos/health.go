@@ -69,7 +69,11 @@ func (w *world) disturbHealth() (end func()) {
 // changeHealth leaves the first patient degraded, so that the last count is never zero.
 func (w *world) changeHealth(ctx context.Context, patients []patient) {
 	problem, random := testdriver.Degraded("ReplicaDown", "a replica is down"), w.random(-24)
-	w.s.Driver.SetHealth(patients[0].pv.Spec.CSI.VolumeHandle, problem)
+	degrade := func(handle string) {
+		w.everDegraded.Store(handle, true)
+		w.s.Driver.SetHealth(handle, problem)
+	}
+	degrade(patients[0].pv.Spec.CSI.VolumeHandle)
 	for {
 		select {
 		case <-ctx.Done():
@@ -80,7 +84,7 @@ func (w *world) changeHealth(ctx context.Context, patients []patient) {
 		if w.isDegraded(handle) {
 			w.s.Driver.SetHealth(handle)
 		} else {
-			w.s.Driver.SetHealth(handle, problem)
+			degrade(handle)
 		}
 		w.report.add(countHealthChanges, 1)
 	}

@@ -86,6 +86,8 @@ type world struct {
 	excused sync.Map
 	// halfGrown holds the handles of volumes whose claim may go in the middle of an expansion.
 	halfGrown sync.Map
+	// everDegraded has the handles of the volumes that the driver has at some time called unhealthy.
+	everDegraded sync.Map
 }
 
 func has(m *sync.Map, keys ...string) bool {

@@ -132,7 +132,9 @@ var varying = regexp.MustCompile(
 
 // firstMissing returns the first of the shown lines that the output lacks, in their order. A page may wrap lines, and leave some out.
 func firstMissing(shown []string, output string) string {
-	squeeze := func(text string) string { return strings.Join(strings.Fields(varying.ReplaceAllString(text, "*")), " ") }
+	squeeze := func(text string) string {
+		return strings.Join(strings.Fields(varying.ReplaceAllString(text, "*")), " ")
+	}
 	rest := squeeze(output)
 	for _, line := range slices.DeleteFunc(slices.Clone(shown), func(line string) bool { return strings.TrimSpace(line) == "..." }) {
 		_, after, found := strings.Cut(rest, squeeze(line))

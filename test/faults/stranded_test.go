@@ -86,26 +86,41 @@ func TestAPVNamesTheSecretsOfItsPresentClass(t *testing.T) {
 	}
 }
 
-func TestWithoutAJournalANodeStillCleansUpAfterAClaimThatMovedToAnother(t *testing.T) {
-	s := cluster.Scenario(t, harness.Setup{Capabilities: testdriver.CapTopology})
-	s.Driver.SetHabits(testdriver.NamesPerZone)
-	a, b := s.Node("a", "zone-a"), s.Node("b", "zone-b")
-	sidecar := startOnNode(s, a, "--journal=off")
+// strandOnNode has the first node make a volume for a claim that then moves to the second.
+func strandOnNode(s *harness.Scenario, first, second *corev1.Node) (*harness.Sidecar, *corev1.PersistentVolumeClaim) {
+	sidecar := startOnNode(s, first, "--journal=off")
 	makeDiskAndFailOnce(s)
 	failing := failCalls(s, testdriver.Create, codes.Internal)
-	claim := s.Claim("data", s.Class("late", harness.LateBinding), harness.OnNode(a))
+	claim := s.Claim("data", s.Class("late", harness.LateBinding), harness.OnNode(first))
 	s.WaitHit(failing)
-	s.Annotate(claim, wellknown.AnnSelectedNode, b.Name)
+	s.Annotate(claim, wellknown.AnnSelectedNode, second.Name)
 	waitHits(s, failing, failing.Hits()+3)
 	failing.Remove()
-	// Until the other node has its volume, that may turn out to be the same one.
-	startOnNode(s, b, "--journal=off")
-	expectBoundInZone(s, claim, "zone-b")
+	return sidecar, claim
+}
+
+func TestWithoutAJournalANodeStillCleansUpAfterAClaimThatMovedToAnother(t *testing.T) {
+	s := cluster.Scenario(t, harness.Setup{Capabilities: testdriver.CapTopology})
+	sidecar, claim := strandOnNode(s, s.Node("a", "zone-a"), s.Node("b", "zone-b"))
+	waitVolumeDeleted(s, volumeName(claim))
 	sidecar.WaitMetric("outrigger_journal_open_records", 0)
-	s.Until("the first node's volume to be deleted", func() bool { return s.Driver.CountVolumes() == 1 })
-	_, exists := s.Driver.Volume(s.WaitBound(claim).Spec.CSI.VolumeHandle)
-	if !exists {
-		t.Error("the claim's own volume was deleted")
+}
+
+func TestAVolumeThatOneNodeLeftDoesNotKeepAnotherFromServingItsClaim(t *testing.T) {
+	t.Parallel()
+	for name, habits := range map[string]testdriver.Habit{"names are global": 0, "names are per zone": testdriver.NamesPerZone} {
+		t.Run(name, func(t *testing.T) {
+			s := cluster.Scenario(t, harness.Setup{Capabilities: testdriver.CapTopology, Habits: habits})
+			b := s.Node("b", "zone-b")
+			sidecar, claim := strandOnNode(s, s.Node("a", "zone-a"), b)
+			startOnNode(s, b, "--journal=off")
+			expectBoundInZone(s, claim, "zone-b")
+			sidecar.WaitMetric("outrigger_journal_open_records", 0)
+			s.WaitVolumes(1)
+			if _, exists := s.Driver.Volume(s.WaitBound(claim).Spec.CSI.VolumeHandle); !exists {
+				t.Error("the claim's own volume was deleted")
+			}
+		})
 	}
 }
 

@@ -20,7 +20,7 @@ func (s localSidecar) made(c testdriver.Call) bool { return c.Socket == s.socket
 
 func TestOnNodesAVolumeIsKeptWhileANeighbourMayBeGivenIt(t *testing.T) {
 	p := layOutPlaces(t, localCopies)
-	home := p.startOn(p.home)
+	home := p.startOn(p.home, "--late-call-wait=1m")
 	p.fillHome()
 	doubt := status.Error(codes.Internal, driverWords)
 	p.Driver.Inject(testdriver.Fault{Method: testdriver.Create, Match: home.made, Times: 1, ErrAfter: doubt})

@@ -26,8 +26,11 @@ type situation struct {
 	// newerAbandoned counts the claim's later names that it has left behind too.
 	newerAbandoned int
 
-	now         time.Time
-	giveUpAfter time.Duration
+	// yieldingSince is the record's.
+	yieldingSince time.Time
+
+	now                       time.Time
+	giveUpAfter, lateCallWait time.Duration
 }
 
 type step int
@@ -41,8 +44,10 @@ const (
 	stepRetry
 	// stepFreeSource lets the data source be deleted. The replays go on without it.
 	stepFreeSource
-	// stepAwaitClaim puts off a replay or a deletion until the claim has stopped waiting.
+	// stepAwaitClaim puts off a replay until the claim has stopped waiting.
 	stepAwaitClaim
+	// stepYield leaves a volume alone while another node's sidecar has its turn.
+	stepYield
 	// stepDrop closes the record without a word: there is no volume, or it has a PV.
 	stepDrop
 	// stepRecover gives the volume a Released PV, with the policy Retain if there is a reason to keep it.
@@ -101,8 +106,8 @@ func (s situation) dispose() decision {
 	pvIsRefused := s.last == volume.PVRefused
 	needsNoPV := s.Unfit() != nil || s.Discarding || pvIsRefused
 	switch {
-	case s.ClaimIsElsewhere && s.ReasonToKeep().Code == "":
-		return decision{step: stepAwaitClaim}
+	case s.ClaimIsElsewhere && s.yieldLeft() > 0:
+		return decision{step: stepYield}
 	case needsNoPV && s.MayDiscard():
 		return decision{step: stepDiscard}
 	case pvIsRefused && (s.isOutOfPatience() || s.isCrowdedOut()):
@@ -112,6 +117,12 @@ func (s situation) dispose() decision {
 	default:
 		return decision{stepRecover, s.ReasonToKeep()}
 	}
+}
+
+// yieldLeft gives the other node's call the time to be answered, or else to land late. The wait has
+// to end, since this volume's name or its room may be what keeps that node from serving the claim.
+func (s situation) yieldLeft() time.Duration {
+	return cmp.Or(s.yieldingSince, s.now).Add(2 * s.lateCallWait).Sub(s.now)
 }
 
 func (s situation) retry() decision {
@@ -152,7 +163,7 @@ type Facts struct {
 	Verified bool
 	// BoundHere: the claim is bound to a PV of this name, which is gone.
 	BoundHere bool
-	// ClaimIsElsewhere: the claim waits for another node's sidecar, which may send the same name and be given the same volume.
+	// ClaimIsElsewhere: the claim waits, and not for this node. Another node's sidecar may send the same name and be given the same volume.
 	ClaimIsElsewhere bool
 	// NamedAfterClaim: the driver makes a claim's name its volume's handle.
 	NamedAfterClaim bool

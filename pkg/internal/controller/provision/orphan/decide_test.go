@@ -51,7 +51,8 @@ func aMinuteOld(s *situation)   { s.UnwantedSince = s.now.Add(-time.Minute) }
 func oneTimedOut(s *situation)  { s.Unanswered = true }
 func aborted(s *situation)      { s.stillWorking = true }
 func dismissed(s *situation)    { s.dismissed = true }
-func elsewhere(s *situation)    { s.ClaimIsElsewhere = true }
+func elsewhere(s *situation)    { s.ClaimIsElsewhere, s.lateCallWait = true, time.Second }
+func hadItsTurn(s *situation)   { s.yieldingSince = s.now.Add(-2 * s.lateCallWait) }
 func cloned(s *situation) {
 	s.Intent.Source = &translate.Source{Kind: translate.KindClaim, Handle: "origin"}
 }
@@ -70,9 +71,10 @@ func TestWhatBecomesOfARecordThatNoClaimWaitsFor(t *testing.T) {
 	}{
 		"a request that was never sent can go":   {given{neverSent}, stepDrop, ""},
 		"an unfit volume gets no PV":             {given{small}, stepDiscard, ""},
-		"another node may be given it":           {given{found, elsewhere}, stepAwaitClaim, ""},
-		"even if it is unfit":                    {given{small, elsewhere}, stepAwaitClaim, ""},
-		"one that is kept need not wait":         {given{found, elsewhere, retains}, stepRecover, byClass},
+		"another node may be given it":           {given{found, elsewhere}, stepYield, ""},
+		"even if it is unfit":                    {given{small, elsewhere}, stepYield, ""},
+		"or would be kept":                       {given{found, elsewhere, retains}, stepYield, ""},
+		"but not for ever":                       {given{found, elsewhere, hadItsTurn}, stepRecover, ""},
 		"it starts with evidence":                {given{notVerified}, stepVerify, ""},
 		"then replays":                           {nil, stepReplay, ""},
 		"also while the claim waits":             {given{movedOn}, stepReplay, ""},

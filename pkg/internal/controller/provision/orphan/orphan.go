@@ -5,6 +5,7 @@
 package orphan
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -142,6 +143,9 @@ func (c *Controller) take(ctx context.Context, inspection *Inspection, last volu
 		return c.Creator.Create(ctx, r, false)
 	case stepAwaitClaim:
 		return last, queue.Waitf("waiting for the claim to get its volume").ShowAs(queue.Deferred)
+	case stepYield:
+		r.YieldingSince = cmp.Or(r.YieldingSince, s.now)
+		return last, queue.Retryf("another node may be given the volume").ShowAs(queue.Deferred).After(s.yieldLeft())
 	case stepDrop:
 		return last, c.Creator.CloseWithoutPV(ctx, r)
 	case stepRecover:
@@ -171,6 +175,7 @@ func (c *Controller) take(ctx context.Context, inspection *Inspection, last volu
 func (c *Controller) observe(inspection *Inspection, last volume.Reply) situation {
 	r := inspection.record
 	s := situation{Facts: inspection.Facts(), last: last.Kind, now: time.Now(), giveUpAfter: c.Env.GiveUpAfter}
+	s.yieldingSince, s.lateCallWait = r.YieldingSince, c.Env.LateCallWait
 	s.stillWorking = driver.CodeOf(last.Err) == codes.Aborted
 	s.holdsSource, s.dismissed = r.HoldsSource(), r.Dismissed.Load()
 	s.claimWaitsForLater = c.Env.Cluster.NeedsVolume(c.Env.Cluster.CachedClaim(r.ClaimRef()))

@@ -86,11 +86,7 @@ func (i *Inspection) Facts() Facts {
 
 func (i *Inspection) isClaimElsewhere() bool {
 	here := i.cluster.Scope.Node
-	if here == "" || !i.cluster.NeedsVolume(i.claim) {
-		return false
-	}
-	selected := cluster.SelectedNode(i.claim)
-	return selected != "" && selected != here
+	return here != "" && i.cluster.NeedsVolume(i.claim) && cluster.SelectedNode(i.claim) != here
 }
 
 // erased is what deleting the record's volume would erase.
@@ -112,9 +108,11 @@ func (i *Inspection) isNamedAfterClaim() bool {
 	return len(i.cluster.Volumes.ByIndex(cluster.NamedAfterClaim)) > 0
 }
 
-// NoteCall follows a CreateVolume. A volume is decided on only after a search of the events in the same reconcile.
+// NoteCall follows a CreateVolume. A volume is decided on only after a search of the events in the same reconcile,
+// and on a node only after a new look at the claim, which may have gone to another during the call.
 func (i *Inspection) NoteCall() {
-	if i.record.Volume != nil && !i.searchedEvents {
+	isOnNode := i.cluster.Scope.Node != ""
+	if i.record.Volume != nil && (!i.searchedEvents || isOnNode) {
 		i.verified = false
 	}
 }

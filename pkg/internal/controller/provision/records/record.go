@@ -47,6 +47,8 @@ type Record struct {
 	History
 	// AbortedSince is when the driver began to answer Aborted. It is zero after any other end of a call.
 	AbortedSince time.Time
+	// YieldingSince is when its volume began to wait for another node's sidecar, or zero.
+	YieldingSince time.Time
 	// EventsRead means that the claim's events have been searched for a success.
 	EventsRead bool
 	// unsaved means that the journal lacks some of what stored returns.

@@ -37,13 +37,10 @@ func (s *session) check(cmd *cobra.Command, manifests []byte, namespace, image s
 	if len(report.Findings) > 0 {
 		s.exit = exitStuck
 	}
-	return show(cmd.OutOrStdout(), "", report, func(p *page, report preflight.Report) {
-		printPreflight(p, report)
-		p.row("Not checked: whether the nodes can pull " + image + ". To use another image, pass --image.")
-	})
+	return show(cmd.OutOrStdout(), "", report, func(p *page, report preflight.Report) { printPreflight(p, report, image) })
 }
 
-func printPreflight(p *page, report preflight.Report) {
+func printPreflight(p *page, report preflight.Report, image string) {
 	for _, w := range report.Workloads {
 		p.row(w.Workload, w.Effect)
 	}
@@ -53,6 +50,7 @@ func printPreflight(p *page, report preflight.Report) {
 	if len(report.Findings) == 0 {
 		p.row()
 		p.row("Nothing stands in the way.")
+		p.row("Not checked: whether the nodes can pull " + image + ". To use another image, pass --image.")
 	}
 	p.unread(report.Unread)
 }

@@ -111,7 +111,7 @@ func TestFollowingDoctorsAdviceAboutMutableKeysEndsTheFinding(t *testing.T) {
 	s.deploy("controller", account, 1, "outrigger --leader-election")
 	s.Class("tagged", harness.Param(wellknown.ClassMutablePrefix+"team", "red"))
 	s.followDoctor("ClassKeyIgnored", "Add resizer", func(string) {
-		s.deploy("controller", account, 1, "outrigger --leader-election --controllers=provisioner,attacher,resizer")
+		s.deploy("controller", account, 1, `outrigger --leader-election "--controllers=provisioner,attacher,resizer"`)
 	})
 	s.expectFindings()
 }

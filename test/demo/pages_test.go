@@ -127,8 +127,12 @@ func (r *reader) typeIn(block markdown.Block) {
 }
 
 // varying matches what differs from run to run: IDs, times, ages and counts of repeats.
-var varying = regexp.MustCompile(
-	`[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}|\b[0-9a-f]{12,64}\b|\d{4}-\d\d-\d\dT[\d:]+Z|\d\d:\d\d:\d\d|\b(\d+m)?[\d.]+m?s\b( \(x\d+ over \w+\))?`)
+var varying = regexp.MustCompile(strings.Join([]string{
+	`[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}`,
+	`\d{4}-\d\d-\d\dT[\d:]+Z`,
+	`\d\d:\d\d:\d\d`,
+	`\b(\d+m)?[\d.]+m?s\b( \(x\d+ over \w+\))?`,
+}, "|"))
 
 // firstMissing returns the first of the shown lines that the output lacks, in their order. A page may wrap lines, and leave some out.
 func firstMissing(shown []string, output string) string {

@@ -154,6 +154,15 @@ func TestALaggingWatchOfPVsDoesNotCostASnapshotItsPlace(t *testing.T) {
 	expect(p.bed, "the record", p.ZoneKey+"=home", c.Annotations[wellknown.AnnTopology])
 }
 
+func (p *places) watchesBeyond(resources []string) (others []string) {
+	for _, r := range p.api.Requests("watch", "") {
+		if !isRoutine(r) && !slices.Contains(resources, r.Resource) {
+			others = append(others, r.String())
+		}
+	}
+	return others
+}
+
 // Without topology there is no place to record or to follow, so that driver's requests are the measure.
 func TestWithoutTheKeyAPlaceCostsNoRequest(t *testing.T) {
 	want := []string{
@@ -192,12 +201,8 @@ func TestWithoutTheKeyAPlaceCostsNoRequest(t *testing.T) {
 					patches[r.Name]++
 				}
 			}
-			for _, r := range p.api.Requests("watch", "") {
-				if !isRoutine(r) && !slices.Contains(cached, r.Resource) {
-					others = append(others, r.String())
-				}
-			}
 			expect(p.bed, "other requests", nil, others)
+			expect(p.bed, "other watches", nil, p.watchesBeyond(cached))
 			expect(p.bed, "patches of contents", map[string]int{c.Name: 2, importedContent.Name: 1}, patches)
 		})
 	}

@@ -49,9 +49,13 @@ func (v *view) isOver(o metav1.Object, e *corev1.Event) bool {
 		// It is retried rarely, and stays in the PV's message for as long as it holds.
 		return !strings.Contains(pv.Status.Message, wellknown.ClassMutablePrefix)
 	}
-	if isRetried := e.Annotations[wellknown.AnnCause] != ""; isRetried && v.Now.Sub(when(e)) > longestRetry {
-		return true
-	}
+	isRetried := e.Annotations[wellknown.AnnCause] != ""
+	retriesHaveStopped := isRetried && v.Now.Sub(when(e)) > longestRetry
+	return retriesHaveStopped || v.showsEndOf(e, o, pv)
+}
+
+// showsEndOf goes by a Warning's reason. The PV is that of the object, and may be nil.
+func (v *view) showsEndOf(e *corev1.Event, o metav1.Object, pv *corev1.PersistentVolume) bool {
 	isFollowedBy := func(reason string) bool { return !when(v.latest(o, reason)).Before(when(e)) }
 	switch e.Reason {
 	case wellknown.ReasonVolumeFailedDelete, wellknown.ReasonRecycleFailed, wellknown.ReasonRecyclerPod,

@@ -58,7 +58,7 @@ func textOf(e ast.Expr, constants map[string]ast.Expr) string {
 	return ""
 }
 
-var description = regexp.MustCompile("^`?([^` ]+?)`?(?: \\((?:(Normal|Warning|Normal or Warning) )?(?:on )?([^)]+)\\))?: (.+)$")
+var description = regexp.MustCompile("^`?([^` ]+?)`?(?: \\((?:(Normal or Warning|Normal|Warning) )?(?:on )?([^)]+)\\))?: (.+)$")
 
 // describe reads "name: Text", "name (detail): Text" or "name (Warning on detail): Text". Anything else gives no name.
 func describe(text string) entry {

@@ -54,3 +54,10 @@ func TestAMissingOrStaleDescriptionFails(t *testing.T) {
 		}
 	}
 }
+
+func TestAnEventCanHaveEitherType(t *testing.T) {
+	want := entry{name: "Two", eventType: "Normal or Warning", detail: "a PV", text: "Text."}
+	if got := describe("Two (Normal or Warning on a PV): Text."); got != want {
+		t.Errorf("got %q", got)
+	}
+}

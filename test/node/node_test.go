@@ -117,7 +117,8 @@ func statefulSet(r release) {
 	r.ExpectClean()
 	r.ExpectNoWarnings()
 	r.uninstall("configmap/"+wellknown.JournalName(r.DriverName, ""), "configmap/"+wellknown.AttacherJournalName(r.DriverName, ""),
-		"lease/"+r.lease(wellknown.RoleProvisioner).Name, "lease/"+r.lease(wellknown.RoleAttacher).Name)
+		"lease/"+r.lease(wellknown.RoleProvisioner).Name, "lease/"+r.lease(wellknown.RoleAttacher).Name,
+		"lease/"+r.lease(wellknown.RoleResizer).Name, "lease/"+r.lease(wellknown.RoleSnapshotter).Name)
 }
 
 // author waits for a pod of that name, other than old, to print who first wrote to its volume.
